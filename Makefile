@@ -1,0 +1,58 @@
+# Every target sets up what it needs. All that the machine must have is Python 3.11+ and make.
+
+PYTHON ?= python3
+BIN := .venv/bin
+ENVIRONMENT := .venv/installed
+GENERATOR := .venv-protos/installed
+GENERATE := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" scripts/generate-stubs
+
+.PHONY: demo serve test test-image bench lint protos check-protos clean
+
+demo: $(ENVIRONMENT)
+	$(BIN)/python examples/digits.py
+
+# make serve ARGS="--host-devices 2"
+serve: $(ENVIRONMENT)
+	exec $(BIN)/deviced-server $(ARGS)
+
+test: $(ENVIRONMENT)
+	$(BIN)/pytest $(ARGS)
+
+# Needs root and buildah, and debootstrap unless BASE_IMAGE names a base.
+test-image: $(ENVIRONMENT)
+	$(BIN)/pytest -m image
+
+bench: $(ENVIRONMENT)
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/workloads.py
+	$(BIN)/python benchmarks/footprint.py
+
+lint: $(ENVIRONMENT)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(GENERATOR)
+	$(GENERATE)
+
+# Needs buf.
+check-protos: $(GENERATOR)
+	buf lint protos
+	buf format --diff --exit-code protos
+	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(GENERATE) "$$fresh" && \
+	diff -r -x __init__.py -x __pycache__ "$$fresh/client/deviced/v1" client/deviced/v1 && \
+	diff --to-file=server/deviced_server/executor "$$fresh"/server/deviced_server/executor/*
+
+clean:
+	rm -rf .venv .venv-protos .tools .hypothesis .*_cache dist
+
+$(ENVIRONMENT): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(GENERATOR): scripts/generator-requirements.txt
+	$(PYTHON) -m venv .venv-protos
+	.venv-protos/bin/pip install --quiet -r $<
+	touch $@
