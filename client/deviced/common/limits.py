@@ -1,0 +1,46 @@
+"""The limits on requests. GetServerInfo reports them, and docs/protocol.md lists them."""
+
+from deviced.common.errors import InvalidArgument
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+MAX_MESSAGE_BYTES = 8 * MIB
+MAX_CHUNK_BYTES = 1 * MIB
+MAX_NAME_BYTES = 1024
+MAX_PAGE_SIZE = 1000
+
+MAX_RANK = 32
+MAX_ARRAY_BYTES = 1 << 48
+MAX_OPERANDS = 4096
+MAX_DESCRIPTOR_BYTES = 256 * KIB
+
+MAX_REQUEST_BATCHES = 4096
+MAX_BATCH_COMMANDS = 4096
+MAX_BATCH_FREES = 65_536
+MAX_BACKLOG_BYTES = 64 * MIB
+
+MAX_LEASES = 16_384
+MAX_LEASE_SECONDS = 7 * 24 * 3600
+MAX_HANDLES = 1 << 20
+MAX_STREAMS = 65_536
+MAX_FREE_SUB_STREAMS = 64
+MAX_RESOURCES = 65_536
+
+# What a queued command or an unanswered query counts against a backlog, besides its data.
+COMMAND_WEIGHT = 1 * KIB
+
+
+def check_name(what: str, name: str) -> None:
+    try:
+        size = len(str.encode(name))
+    except (TypeError, UnicodeEncodeError):
+        raise InvalidArgument(f"{what} must be text, not {name!r}", "BAD_NAME") from None
+    check_count(f"bytes in {what}", size, MAX_NAME_BYTES)
+
+
+def check_count(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidArgument(
+            f"too many {what}: {count:,}, and the limit is {limit:,}", "OVER_LIMIT", limit=limit
+        )

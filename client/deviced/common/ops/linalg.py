@@ -1,0 +1,28 @@
+"""Linear algebra."""
+
+import numpy as np
+
+from deviced.common.ops.table import Placement, Plan, cast_bytes, op
+from deviced.common.spec import Spec
+
+# About how many multiply-adds take as long as one element of an elementwise op.
+_PRODUCTS_PER_ELEMENT = 8
+
+
+@op("matmul")
+def _matmul(x1: Spec, x2: Spec, /) -> Plan:
+    if not x1.ndim or not x2.ndim:
+        raise ValueError("each operand needs at least one axis")
+    inner = x2.shape[-2:][0]
+    if x1.shape[-1] != inner:
+        raise ValueError(f"the inner sizes {x1.shape[-1]} and {inner} differ")
+    batch = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    rows, columns = x1.shape[-2:-1], x2.shape[-2:][1:]
+    result = Spec(batch + rows + columns, np.result_type(x1.dtype, x2.dtype))
+    return Plan(
+        (result,),
+        np.matmul,
+        Placement.OUT,
+        scratch_bytes=cast_bytes(x1, result.dtype) + cast_bytes(x2, result.dtype),
+        extra_work=result.size * inner // _PRODUCTS_PER_ELEMENT,
+    )

@@ -1,0 +1,150 @@
+"""A built-in op applied to operands of known specs: the descriptor of a primitive."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from deviced.common import limits, values
+from deviced.common.errors import InvalidArgument
+from deviced.common.ops.table import OPS, Definition, Operand, Placement, sample
+from deviced.common.spec import Spec
+from deviced.v1 import primitive_pb2 as pb
+
+# What planners, and NumPy within them, raise for operands or attributes that do not fit.
+_MISFITS = (TypeError, ValueError, IndexError, ArithmeticError)
+_PYTHON_TYPES = {number: kind for kind, number in values.SCALAR_TYPES.items()}
+
+
+class Op:
+    """`Op("sum", Spec((8, 8), "float32"), axis=1)`.
+
+    An operand is a Spec, anything with a shape and a dtype, or a Python number or its type. Only
+    a number's type counts: its value is given at each run.
+    """
+
+    def __init__(self, name: str, /, *operands: object, **attributes: Any) -> None:
+        definition = definition_of(name)
+        operands = arrange(definition, operands, attributes)
+        limits.check_count("operands", len(operands), limits.MAX_OPERANDS)
+        self.name = name
+        self.operands = tuple(map(_describe, operands))
+        try:
+            definition.signature.bind(*self.operands, **attributes)
+            if not definition.takes_scalars and not all(type(x) is Spec for x in self.operands):
+                raise TypeError("its operands must be arrays, and options go by keyword")
+            self.plan = definition.planner(*self.operands, **attributes)
+            self.proto = self._pack()
+        except _MISFITS as misfit:
+            call = _spell(name, self.operands, attributes)
+            raise InvalidArgument(f"{call}: {str(misfit).strip()}", "BAD_OP") from None
+        self.key = self.proto.SerializeToString(deterministic=True)
+        limits.check_count("bytes in a descriptor", len(self.key), limits.MAX_DESCRIPTOR_BYTES)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return self.plan.outputs
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.plan.attributes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return _spell(self.name, self.operands, self.plan.attributes)
+
+    def __repr__(self) -> str:
+        return f"<Op {self} -> {', '.join(map(str, self.outputs))}>"
+
+    def check_scalars(self, scalars: Sequence[values.Scalar]) -> None:
+        """Refuses values that NumPy would, such as 300 beside an int8 array."""
+        given = iter(scalars)
+        arguments = [sample(x) if isinstance(x, Spec) else next(given) for x in self.operands]
+        (result,) = self.outputs
+        extra = {"out": sample(result)} if self.plan.placement is Placement.OUT else {}
+        try:
+            with np.errstate(all="ignore"):
+                self.plan.compute(*arguments, **extra)
+        except _MISFITS as misfit:
+            raise InvalidArgument(f"{self}: {misfit}", "BAD_OP") from None
+
+    def _pack(self) -> pb.PrimitiveDescriptor:
+        descriptor = pb.PrimitiveDescriptor()
+        descriptor.op.name = self.name
+        for operand in self.operands:
+            if isinstance(operand, Spec):
+                descriptor.op.operands.add(array=operand.to_proto())
+            else:
+                descriptor.op.operands.add(scalar=values.SCALAR_TYPES[operand])
+        for name, value in self.plan.attributes.items():
+            values.pack_attribute(value, descriptor.op.attributes[name])
+        return descriptor
+
+    @classmethod
+    def from_proto(cls, descriptor: pb.PrimitiveDescriptor) -> Self:
+        if not descriptor.HasField("op"):
+            raise InvalidArgument("the primitive's descriptor is empty", "BAD_OP")
+        op = descriptor.op
+        attributes = {name: values.unpack_attribute(each) for name, each in op.attributes.items()}
+        # As an attribute, a scalar operand's value would become part of the cache's key.
+        if misplaced := attributes.keys() & definition_of(op.name).keyword_operands:
+            raise InvalidArgument(f"{op.name}: {misplaced.pop()} must be an operand", "BAD_OP")
+        return cls(op.name, *map(_unpack_operand, op.operands), **attributes)
+
+
+def definition_of(name: str) -> Definition:
+    if name in OPS:
+        return OPS[name]
+    near = difflib.get_close_matches(str(name)[:64], OPS)
+    hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+    raise InvalidArgument(f"there is no op named {name!r}{hint}", "UNKNOWN_OP")
+
+
+def arrange(
+    definition: Definition, operands: tuple[Any, ...], attributes: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Returns all operands by position, and takes those given by keyword out of `attributes`."""
+    if definition.takes_list and len(operands) == 1 and type(operands[0]) in (list, tuple):
+        return tuple(operands[0])
+    if names := definition.keyword_operands:
+        parameters = definition.signature.parameters.values()
+        absent = sum(each.kind is each.POSITIONAL_ONLY for each in parameters) - len(operands)
+        if 0 < absent <= len(names):
+            return (*operands, *(attributes.pop(name, None) for name in names[-absent:]))
+    return operands
+
+
+def _describe(operand: Any) -> Operand:
+    if type(operand) is Spec:
+        return operand
+    kind = operand if isinstance(operand, type) else type(operand)
+    if kind in values.SCALAR_TYPES:
+        return kind
+    if kind is not operand and hasattr(operand, "shape") and hasattr(operand, "dtype"):
+        return Spec(operand.shape, operand.dtype)
+    raise InvalidArgument(
+        f"an operand is a Spec, an array or a Python number, not {kind.__name__}", "BAD_OP"
+    )
+
+
+def _unpack_operand(operand: pb.Operand) -> Operand:
+    if operand.HasField("array"):
+        return Spec.from_proto(operand.array)
+    if operand.scalar not in _PYTHON_TYPES:
+        raise InvalidArgument("an operand has neither a spec nor a scalar type", "BAD_OP")
+    return _PYTHON_TYPES[operand.scalar]
+
+
+def spell_operand(operand: Operand) -> str:
+    return str(operand) if isinstance(operand, Spec) else operand.__name__
+
+
+def _spell(name: str, operands: Sequence[Operand], attributes: dict[str, Any]) -> str:
+    keywords = (f"{key}={value!r}" for key, value in attributes.items())
+    return f"{name}({', '.join([*map(spell_operand, operands), *keywords])})"

@@ -1,0 +1,89 @@
+"""The element types that devices hold, and an array's shape and type together."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from deviced.common import limits
+from deviced.common.errors import InvalidArgument
+from deviced.v1 import array_pb2
+
+Shape = tuple[int, ...]
+
+_DTYPES: dict[int, np.dtype[Any]] = {
+    number: np.dtype(name.removeprefix("DATA_TYPE_").lower())
+    for name, number in array_pb2.DataType.items()
+    if number != array_pb2.DATA_TYPE_UNSPECIFIED
+}
+_NUMBERS = {dtype: array_pb2.DataType.ValueType(number) for number, dtype in _DTYPES.items()}
+
+
+def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Returns the element type in which a device holds `dtype`, whatever its byte order."""
+    try:
+        return _DTYPES[_NUMBERS[np.dtype(dtype).newbyteorder("=")]]
+    except (KeyError, TypeError, ValueError, SyntaxError):
+        raise InvalidArgument(
+            f"devices do not hold {dtype!r}; they hold {', '.join(map(str, _NUMBERS))}",
+            "UNSUPPORTED_DTYPE",
+        ) from None
+
+
+class _SpecFields(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    nbytes: int
+
+
+class Spec(_SpecFields):
+    """An array's shape and element type. A tuple, so that hashing and comparing are quick."""
+
+    __slots__ = ()
+
+    def __new__(cls, shape: Iterable[SupportsIndex] | int, dtype: DTypeLike) -> Self:
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        except TypeError:
+            raise InvalidArgument(f"the shape {shape!r} is not of integers", "BAD_SHAPE") from None
+        limits.check_count("axes", len(sizes), limits.MAX_RANK)
+        if sizes and min(sizes) < 0:
+            raise InvalidArgument(f"the shape {sizes} has a negative size", "BAD_SHAPE")
+        dtype = device_dtype(dtype)
+        # Sizes of 0 are left out, because NumPy's strides overflow all the same.
+        if math.prod(filter(None, sizes)) * dtype.itemsize > limits.MAX_ARRAY_BYTES:
+            raise InvalidArgument(
+                f"the shape {sizes} is too large: an array has at most "
+                f"{limits.MAX_ARRAY_BYTES:,} bytes",
+                "BAD_SHAPE",
+            )
+        return tuple.__new__(cls, (sizes, dtype, math.prod(sizes) * dtype.itemsize))
+
+    def __getnewargs__(self) -> tuple[Shape, np.dtype[Any]]:
+        return self.shape, self.dtype
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, '{self.dtype}')"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def to_proto(self) -> array_pb2.ArraySpec:
+        return array_pb2.ArraySpec(shape=self.shape, dtype=_NUMBERS[self.dtype])
+
+    @classmethod
+    def from_proto(cls, spec: array_pb2.ArraySpec) -> Self:
+        if spec.dtype not in _DTYPES:
+            raise InvalidArgument(f"dtype {spec.dtype} is no element type", "UNSUPPORTED_DTYPE")
+        return cls(spec.shape[:], _DTYPES[spec.dtype])

@@ -1,0 +1,68 @@
+"""Scalar operands and op attributes, to and from the wire."""
+
+from typing import Any
+
+from deviced.common.errors import InvalidArgument
+from deviced.v1 import primitive_pb2 as pb
+
+Scalar = bool | int | float | complex | None
+
+SCALAR_TYPES: dict[type, pb.ScalarType.ValueType] = {
+    bool: pb.SCALAR_TYPE_BOOL,
+    int: pb.SCALAR_TYPE_INT,
+    float: pb.SCALAR_TYPE_FLOAT,
+    complex: pb.SCALAR_TYPE_COMPLEX,
+    type(None): pb.SCALAR_TYPE_NONE,
+}
+WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
+
+
+def pack_scalar(value: Scalar, into: pb.Scalar) -> None:
+    if isinstance(value, float):
+        into.float_value = value
+    elif isinstance(value, bool):
+        into.bool_value = value
+    elif isinstance(value, int):
+        if value < 1 << 63:
+            into.int_value = value
+        else:
+            into.uint_value = value
+    elif isinstance(value, complex):
+        into.complex_value.real = value.real
+        into.complex_value.imag = value.imag
+    else:
+        into.SetInParent()
+
+
+def unpack_scalar(scalar: pb.Scalar) -> Scalar:
+    kind = scalar.WhichOneof("kind")
+    if kind == "complex_value":
+        return complex(scalar.complex_value.real, scalar.complex_value.imag)
+    return None if kind is None else getattr(scalar, kind)
+
+
+def pack_attribute(value: Any, into: pb.Attribute) -> None:
+    if isinstance(value, str):
+        into.text = value
+    elif isinstance(value, tuple):
+        into.list.SetInParent()
+        for item in value:
+            pack_attribute(item, into.list.items.add())
+    elif isinstance(value, slice):
+        into.slice.CopyFrom(pb.Slice(start=value.start, stop=value.stop, step=value.step))
+    else:
+        pack_scalar(value, into.scalar)
+
+
+def unpack_attribute(attribute: pb.Attribute) -> Any:
+    match attribute.WhichOneof("kind"):
+        case "scalar":
+            return unpack_scalar(attribute.scalar)
+        case "text":
+            return attribute.text
+        case "list":
+            return tuple(map(unpack_attribute, attribute.list.items))
+        case "slice":
+            given = {field.name: value for field, value in attribute.slice.ListFields()}
+            return slice(given.get("start"), given.get("stop"), given.get("step"))
+    raise InvalidArgument("an attribute has no value", "BAD_OP")
