@@ -1,0 +1,1 @@
+"""The deviced server: one machine's devices, executors and primitives, over async gRPC."""

@@ -1,0 +1,50 @@
+"""Runs ops on the host: as the op table defines them, but FFTs through SciPy, which is faster."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deviced.common.ops import Op, Placement
+from deviced.common.ops.fourier import TRANSFORMS
+from deviced.common.spec import Spec
+from deviced_server.backends.driver import Kernel
+
+# Elements read and written. An op of this size takes some tens of microseconds.
+_TINY_WORK = 32_768
+
+
+class HostDriver:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+
+    @property
+    def concurrency(self) -> int:
+        # Even on one core, a long op must not hold up every other stream.
+        return max(self._cores, 2)
+
+    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
+        return np.empty(nbytes, np.uint8)
+
+    def compile(self, op: Op) -> Kernel:
+        plan = op.plan
+        if not any(spec.nbytes for spec in plan.outputs):
+            # NumPy can loop for hours over the other axes of an empty result.
+            return Kernel(plan.outputs, lambda *_, out: None, Placement.OUT, is_tiny=True)
+        if op.name in TRANSFORMS:
+            return Kernel(plan.outputs, self._transform(op), plan.placement, plan.scratch_bytes)
+        arrays = [each for each in (*op.operands, *plan.outputs) if isinstance(each, Spec)]
+        work = plan.extra_work + sum(spec.size for spec in arrays)
+        is_tiny = work <= _TINY_WORK or plan.placement is Placement.VIEW
+        return Kernel(plan.outputs, plan.compute, plan.placement, plan.scratch_bytes, is_tiny)
+
+    def _transform(self, op: Op) -> Callable[[NDArray[Any]], Any]:
+        name, options = op.name, {**op.attributes, "workers": self._cores}
+
+        def transform(x: NDArray[Any]) -> Any:
+            import scipy.fft  # Late, and on a worker: it takes 0.2 s and 25 MB.
+
+            return getattr(scipy.fft, name)(x, **options)
+
+        return transform

@@ -1,0 +1,1 @@
+"""The server's state and policy. It all runs on one event loop, and knows no gRPC."""

@@ -1,0 +1,32 @@
+"""An open executor, as the server sees it."""
+
+from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
+from deviced_server.core.containers import Containers
+from deviced_server.core.primitive_cache import Primitive
+from deviced_server.executor import link_pb2
+from deviced_server.executor.link import Link
+
+
+class Executor:
+    def __init__(self, number: int, device: device_pb2.Device, link: Link, job: str) -> None:
+        self.id = number
+        self.device = device
+        self.link = link
+        self.containers = Containers(default_name=job)
+        self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device)
+
+    async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
+        pin = self.link.new_pin()
+        build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor)
+        built = (await self.link.ask(link_pb2.Call(build=build))).built
+        self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
+        info = primitive_pb2.Primitive(
+            executor_id=self.id,
+            primitive_descriptor=descriptor,
+            outputs=built.outputs,
+            size_bytes=built.size_bytes,
+        )
+        return Primitive(info, pin)
+
+    async def stats(self, *, by_client: bool = False) -> link_pb2.Stats:
+        return (await self.link.ask(link_pb2.Call(get_stats=by_client))).stats

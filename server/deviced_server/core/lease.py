@@ -1,0 +1,120 @@
+"""A lease: one client's handles, the order of its batches, and its lifetime."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+from deviced.common.errors import Cancelled, Error, FailedPrecondition, LeaseExpired
+from deviced.v1 import error_pb2, lease_pb2, queue_pb2
+from deviced_server.core.backlog import Backlog
+from deviced_server.core.executor import Executor
+from deviced_server.core.mailbox import Mailbox
+from deviced_server.core.primitive_cache import Primitive
+from deviced_server.executor.link_pb2 import Call
+
+UNIX_PEER = "unix"
+
+# How long a call may wait for a batch that nothing shows to be on its way.
+_PATIENCE_SECONDS = 2.0
+
+
+class Lease:
+    def __init__(
+        self, client: lease_pb2.ClientInfo, timeout: float, on_end: Callable[["Lease"], None]
+    ) -> None:
+        self.id = secrets.token_urlsafe(18)
+        self.client = client
+        self.timeout = timeout
+        self.created = self.last_used = time.monotonic()
+        self.calls_in_flight = 0
+        self.sequence = 0  # Of the last batch accepted.
+        self.submitting = asyncio.Lock()
+        self.backlog = Backlog()
+        self.mailbox: Mailbox | None = None
+        # The executors that it has used, each with the primitives that it holds there by handle.
+        self.holdings: dict[Executor, dict[int, Primitive]] = {}
+        self._ending: error_pb2.Error | None = None
+        self._progress = asyncio.Event()
+        self._on_end = on_end
+        self._timer = asyncio.get_running_loop().call_later(timeout, self._expire_if_unused)
+
+    def __enter__(self) -> None:
+        """A call that is under way keeps the lease alive."""
+        self.calls_in_flight += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.calls_in_flight -= 1
+        self.last_used = time.monotonic()
+
+    def check_alive(self) -> None:
+        if self._ending is not None:
+            raise Error.from_proto(self._ending)
+
+    def advance(self) -> None:
+        self.sequence += 1
+        self._announce_progress()
+
+    async def reach(self, sequence: int) -> None:
+        """Waits until that batch has been accepted."""
+        while self.sequence < sequence:
+            self.check_alive()
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self._progress.wait()
+            except TimeoutError:
+                if self.mailbox is None and not self.submitting.locked():
+                    raise FailedPrecondition(
+                        f"this call is to follow batch {sequence}, "
+                        f"and the lease has sent only {self.sequence}",
+                        "BAD_SEQUENCE",
+                    ) from None
+
+    @contextlib.contextmanager
+    def attach(self) -> Iterator[Mailbox]:
+        if self.mailbox is not None:
+            raise FailedPrecondition("this lease has an Attach call already", "ALREADY_ATTACHED")
+        mailbox = self.mailbox = Mailbox(self.backlog)
+        try:
+            yield mailbox
+        finally:
+            mailbox.fail(Cancelled("the Attach call has ended"))
+            self.mailbox = None
+            self.last_used = time.monotonic()
+            # Over TCP the network may be at fault, and not the client.
+            if self.client.peer == UNIX_PEER:
+                self.end("its Attach call ended")
+
+    def notify(self, notice: queue_pb2.Notice) -> None:
+        if self.mailbox is not None:
+            self.mailbox.post(notice)
+
+    def forget_executor(self, executor: Executor) -> None:
+        self.holdings.pop(executor, None)
+        self.backlog.set_congested(executor.id, False)
+
+    def end(self, cause: str) -> None:
+        if self._ending is not None:
+            return
+        self._ending = LeaseExpired(f"the lease has ended: {cause}; connect again").to_proto()
+        self._timer.cancel()
+        self._on_end(self)
+        for executor in list(self.holdings):
+            executor.link.send(Call(client=self.client.id, end_lease=self._ending))
+            self.forget_executor(executor)
+        if self.mailbox is not None:
+            self.mailbox.fail(Error.from_proto(self._ending))
+        self._announce_progress()
+
+    def _announce_progress(self) -> None:
+        self._progress.set()  # Wakes those who wait now, even though it is cleared again.
+        self._progress.clear()
+
+    def _expire_if_unused(self) -> None:
+        in_use = self.calls_in_flight or self.mailbox is not None
+        left = self.timeout - (0 if in_use else time.monotonic() - self.last_used)
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._expire_if_unused)
+        else:
+            self.end(f"it went unused for {self.timeout:g} s")

@@ -1,0 +1,138 @@
+"""The one cache of built primitives: least recently used, bounded by entries and by bytes."""
+
+import contextlib
+import hashlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from deviced.common import limits
+from deviced.common.errors import Error, InvalidArgument
+from deviced.v1 import primitive_pb2 as pb
+from deviced_server.core.single_flight import SingleFlight
+from deviced_server.executor.link import Pin
+
+Key = tuple[int, bytes]  # An executor's id, and a descriptor's digest.
+
+_serials = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Primitive:
+    """It works for as long as anything refers to it: the cache, a lease or a container."""
+
+    info: pb.Primitive
+    pin: Pin
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.info.size_bytes
+
+
+class Builder(Protocol):
+    id: int
+
+    async def build(self, descriptor: pb.PrimitiveDescriptor) -> Primitive: ...
+
+
+class PrimitiveCache:
+    """A build is no entry until it has succeeded: it evicts nothing, and cannot be evicted."""
+
+    def __init__(self, capacity: int, byte_capacity: int) -> None:
+        self._entries: OrderedDict[Key, Primitive] = OrderedDict()
+        self._builds: SingleFlight[Key, Primitive] = SingleFlight()
+        self._stats = pb.PrimitiveCacheStats(capacity=capacity, byte_capacity=byte_capacity)
+
+    def __iter__(self) -> Iterator[Primitive]:
+        return iter(self._entries.values())
+
+    async def get_or_create(
+        self, executor: Builder, descriptor: pb.PrimitiveDescriptor
+    ) -> tuple[Primitive, pb.CacheStatus.ValueType]:
+        key = _key(executor, descriptor)
+        if key in self._entries:
+            return self._hit(key, self._entries[key]), pb.CACHE_STATUS_HIT
+        if key in self._builds and self._stats.capacity:
+            return self._hit(key, await self._builds.join(key)), pb.CACHE_STATUS_HIT
+
+        async def build() -> Primitive:
+            primitive = await executor.build(descriptor)
+            primitive.info.digest = key[1].hex()
+            self._stats.builds += 1
+            self._store(key, primitive)
+            return primitive
+
+        self._stats.misses += 1
+        building = self._builds.run(key, build) if self._stats.capacity else build()
+        return await building, pb.CACHE_STATUS_MISS
+
+    def find(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
+        """Returns a cached primitive, as a hit, without waiting."""
+        key = _key(executor, descriptor)
+        return self._hit(key, self._entries[key]) if key in self._entries else None
+
+    async def get(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
+        """Like `find`, but first waits for a build that is under way."""
+        if (key := _key(executor, descriptor)) in self._builds:
+            with contextlib.suppress(Error):
+                await self._builds.join(key)
+        return self.find(executor, descriptor)
+
+    def has(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> bool:
+        return _key(executor, descriptor) in self._entries
+
+    def stats(self) -> pb.PrimitiveCacheStats:
+        stats = pb.PrimitiveCacheStats(size=len(self._entries))
+        stats.MergeFrom(self._stats)
+        return stats
+
+    def set_capacity(self, **bounds: int) -> None:
+        """Takes `capacity`, `byte_capacity` or both."""
+        for name, bound in bounds.items():
+            if bound < 0:
+                raise InvalidArgument(f"{name} must not be negative: {bound}", "BAD_CAPACITY")
+        for name, bound in bounds.items():
+            setattr(self._stats, name, bound)
+        self._evict_to(self._stats.capacity)
+
+    def clear(self) -> None:
+        self._evict_to(0)
+
+    def drop_executor(self, executor_id: int) -> None:
+        for key in [each for each in self._entries if each[0] == executor_id]:
+            self._stats.bytes -= self._entries.pop(key).size_bytes
+
+    def _hit(self, key: Key, primitive: Primitive) -> Primitive:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        self._stats.hits += 1
+        primitive.info.hits += 1
+        return primitive
+
+    def _store(self, key: Key, primitive: Primitive) -> None:
+        stats = self._stats
+        # One that can never fit would push out all the others first. And a key can be present,
+        # because builds that began while the cache was off were not merged.
+        if (
+            stats.capacity
+            and primitive.size_bytes <= stats.byte_capacity
+            and key not in self._entries
+        ):
+            self._entries[key] = primitive
+            stats.bytes += primitive.size_bytes
+            self._evict_to(stats.capacity)
+
+    def _evict_to(self, size: int) -> None:
+        while len(self._entries) > size or self._stats.bytes > self._stats.byte_capacity:
+            self._stats.bytes -= self._entries.popitem(last=False)[1].size_bytes
+            self._stats.evictions += 1
+
+
+def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
+    # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
+    canonical = descriptor.SerializeToString(deterministic=True)
+    limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)
+    return executor.id, hashlib.sha256(canonical).digest()

@@ -1,0 +1,48 @@
+"""One lease's handles on this executor."""
+
+from typing import TypeVar
+
+from deviced.common import limits
+from deviced.common.errors import AlreadyExists, Error, InvalidArgument, NotFound, ResourceExhausted
+from deviced_server.executor.stream import Stream
+from deviced_server.executor.work import Array, Event
+
+Named = Array | Event | Stream
+T = TypeVar("T", bound=Named)
+
+
+class Handles(dict[int, Named]):
+    def find(self, handle: int, kind: type[T]) -> T:
+        found = self.get(handle)
+        if type(found) is not kind:
+            raise self.miss(handle, kind.__name__.lower())
+        return found
+
+    def miss(self, handle: int, expected: str) -> Error:
+        """Says why `handle` does not stand for what was expected."""
+        if handle == 0:
+            return InvalidArgument(f"no {expected} was named: a handle is never 0", "BAD_HANDLE")
+        if handle in self:
+            found = type(self[handle]).__name__.lower()
+            return InvalidArgument(
+                f"handle {handle} is no {expected}: it is this lease's {found}", "BAD_HANDLE"
+            )
+        return NotFound(
+            f"this lease has no {expected} {handle} on this executor; "
+            "it was never made, or has been freed or returned",
+            "UNKNOWN_HANDLE",
+        )
+
+    def check_new(self, handle: int) -> None:
+        if handle == 0:
+            raise InvalidArgument("a new handle must not be 0", "BAD_HANDLE")
+        if handle in self:
+            raise AlreadyExists(f"handle {handle} is in use", "HANDLE_IN_USE")
+        if len(self) >= limits.MAX_HANDLES:
+            raise ResourceExhausted(
+                f"this lease holds {len(self):,} handles on this executor; free some", "OVER_LIMIT"
+            )
+
+    def add(self, handle: int, named: Named) -> None:
+        self.check_new(handle)
+        self[handle] = named

@@ -1,0 +1,119 @@
+"""Counts a device's memory against its limit, and reuses large blocks to save page faults."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deviced.common.errors import ResourceExhausted
+
+Block = NDArray[np.uint8]
+
+# Below this size, the C library's allocator reuses memory well enough.
+MIN_POOLED_BYTES = 128 << 10
+_SIZES_PER_DOUBLING = 16
+
+
+class Allocation:
+    """A claim on memory, which ends with the last reference to it."""
+
+    __slots__ = ("_released", "block", "nbytes")
+
+    def __init__(self, nbytes: int, block: Block | None, released: "deque[_Released]") -> None:
+        self.nbytes = nbytes
+        self.block = block
+        self._released = released
+
+    def __del__(self) -> None:
+        # This can run on any thread, between any two lines, so it only leaves a note.
+        self._released.append((self.nbytes, self.block))
+
+
+_Released = tuple[int, Block | None]
+
+
+class _Idle(NamedTuple):
+    since: float
+    block: Block
+
+
+class MemoryPool:
+    """Not thread-safe: the scheduler's lock guards it."""
+
+    def __init__(self, device: str, limit: int, allocate: Callable[[int], Block]) -> None:
+        self.limit = limit
+        self.in_use = 0
+        self.peak = 0
+        self.pooled = 0
+        self._device = device
+        self._allocate = allocate
+        self._rounding = 0  # What blocks in use have beyond the bytes asked for.
+        self._idle: dict[int, deque[_Idle]] = {}
+        self._released: deque[_Released] = deque()
+
+    def claim(self, nbytes: int) -> Allocation:
+        """Counts memory that the caller gets elsewhere."""
+        if self.in_use + self._rounding + self.pooled + nbytes > self.limit:
+            self._make_room(nbytes, nbytes)
+        self.in_use += nbytes
+        if self.in_use > self.peak:
+            self.peak = self.in_use
+        return Allocation(nbytes, None, self._released)
+
+    def take(self, nbytes: int) -> Allocation:
+        """Claims a block of at least `nbytes`. It holds old data, so the caller must fill it."""
+        self.collect()
+        step = max(1, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
+        size = -(-nbytes // step) * step
+        if size in self._idle:
+            block = self._pop_idle(size, newest=True)
+        else:
+            block = self._allocate(self._make_room(nbytes, size))
+        allocation = self.claim(nbytes)
+        allocation.block = block
+        self._rounding += len(block) - nbytes
+        return allocation
+
+    def collect(self) -> None:
+        """Takes back the allocations that have ended."""
+        while self._released:
+            nbytes, block = self._released.popleft()
+            self.in_use -= nbytes
+            if block is not None:
+                self._rounding -= len(block) - nbytes
+                self.pooled += len(block)
+                self._idle.setdefault(len(block), deque()).append(_Idle(time.monotonic(), block))
+
+    def trim(self, idle_since: float) -> None:
+        """Gives back the blocks that nothing has used since then."""
+        for size in list(self._idle):
+            while size in self._idle and self._idle[size][0].since <= idle_since:
+                self._pop_idle(size, newest=False)
+
+    def _make_room(self, needed: int, wanted: int) -> int:
+        """Gives back idle blocks until `wanted` bytes fit, or `needed`; returns which did."""
+        self.collect()
+        free = self.limit - self.in_use - self._rounding
+        if needed > free:
+            raise ResourceExhausted(
+                f"cannot allocate {needed:,} bytes on {self._device}: {free:,} of {self.limit:,} "
+                "are free; free some arrays or clear a container",
+                "OUT_OF_MEMORY",
+                requested_bytes=needed,
+                free_bytes=free,
+            )
+        size = wanted if wanted <= free else needed
+        while size > free - self.pooled:
+            self._pop_idle(min(self._idle, key=lambda s: self._idle[s][0].since), newest=False)
+        return size
+
+    def _pop_idle(self, size: int, *, newest: bool) -> Block:
+        blocks = self._idle[size]
+        _, block = blocks.pop() if newest else blocks.popleft()
+        if not blocks:
+            del self._idle[size]
+        self.pooled -= size
+        return block

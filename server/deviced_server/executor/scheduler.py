@@ -1,0 +1,216 @@
+"""Runs any number of streams on a few threads.
+
+A stream with work is in one place at a time: waiting for its first task's inputs, ready, running,
+or starved of memory. After each launch it is ready again behind its equals, so priority decides at
+every step and equals take turns. A failed stream never runs again, so any mention of it that is
+left in those places is harmless.
+"""
+
+import heapq
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+from deviced.common.errors import ResourceExhausted
+from deviced_server.executor.memory import MemoryPool
+from deviced_server.executor.stream import Stream
+from deviced_server.executor.work import Failure, Launch, Marker, Outcome, Task, describe_failure
+
+# How long a launch may wait for memory while other streams go on starting new work.
+_PATIENCE_SECONDS = 5.0
+_POOL_IDLE_SECONDS = 2.0
+
+
+class Scheduler:
+    """Call its methods inside `with scheduler:`. Work is handed to threads when that block ends."""
+
+    def __init__(self, pool: MemoryPool, threads: int, flush_replies: Callable[[], None]) -> None:
+        self.busy: set[Stream] = set()
+        self._pool = pool
+        self._flush_replies = flush_replies
+        self._lock = threading.Lock()
+        self._ready: list[tuple[int, int, Stream]] = []
+        self._arrivals = itertools.count()
+        self._running: dict[Stream, float] = {}  # Since when.
+        self._starved: list[Stream] = []
+        # Calls that are due. Making them on the spot would recurse along chains of streams.
+        self._due: deque[Callable[[], None]] = deque()
+        self._sleepers = 0
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._trim_is_planned = False
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="worker", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._settle()
+            while self._sleepers and len(self._ready) > self._alarm.qsize():
+                self._sleepers -= 1
+                self._alarm.put(None)
+        finally:
+            self._lock.release()
+        self._flush_replies()
+
+    def submit(self, stream: Stream, task: Task) -> None:
+        if stream.queue or not (type(task) is Launch and self._run_at_once(stream, task)):
+            stream.queue.append(task)
+            stream.owner.add_backlog(task.weight)
+            if len(stream.queue) == 1:
+                self.busy.add(stream)
+                self._advance(stream)
+
+    def fail(self, stream: Stream, error: Failure) -> None:
+        """Fails the stream for good, unless it has failed before, and skips its queued work."""
+        self._mark_failed(stream, error)
+        self._advance(stream)
+
+    def finish(self, outcome: Outcome, error: Failure | None) -> None:
+        outcome.done, outcome.error = True, error
+        self._due.extend(outcome.waiters)
+        outcome.waiters = ()
+
+    def when_done(self, outcome: Outcome, callback: Callable[[], None]) -> None:
+        if outcome.done:
+            callback()
+        elif outcome.waiters:
+            outcome.waiters.append(callback)
+        else:
+            outcome.waiters = [callback]
+
+    def _run_at_once(self, stream: Stream, launch: Launch) -> bool:
+        """Runs a tiny launch of an idle stream on the caller's thread, if nothing is in its way."""
+        if not launch.kernel.is_tiny or stream.error is not None:
+            return False
+        for need in launch.needs:
+            if not need.done or need.error is not None:
+                return False
+        try:
+            launch.take_memory(self._pool)
+        except (ResourceExhausted, MemoryError):
+            return False
+        if (error := launch.run()) is not None:
+            self._mark_failed(stream, error)
+            launch.drop_memory()
+        for result in launch.results:
+            result.done, result.error = True, error
+        return True
+
+    def _advance(self, stream: Stream) -> None:
+        """Retires the tasks that need no thread, up to one that must wait or run."""
+        while stream.queue and stream not in self._running:
+            task = stream.queue[0]
+            for need in task.needs if stream.error is None else ():
+                if not need.done:
+                    self.when_done(need, partial(self._advance, stream))
+                    return
+                if need.error is not None:
+                    self._mark_failed(stream, need.error)
+                    break
+            if type(task) is Launch and stream.error is None:
+                self._make_ready(stream)
+                return
+            self._retire(stream, stream.error)
+
+    def _make_ready(self, stream: Stream) -> None:
+        heapq.heappush(self._ready, (stream.priority, next(self._arrivals), stream))
+
+    def _mark_failed(self, stream: Stream, error: Failure) -> None:
+        if stream.error is None:
+            stream.error = error
+            stream.owner.report_failure(stream.handle, error)
+
+    def _retire(self, stream: Stream, error: Failure | None) -> None:
+        task = stream.queue.popleft()
+        if isinstance(task, Marker):
+            task.event.completed_ns = time.monotonic_ns()
+            self.finish(task.event, error)
+        else:
+            if error is not None:
+                task.drop_memory()
+            for result in task.results:
+                self.finish(result, error)
+        stream.owner.add_backlog(-task.weight)
+        if not stream.queue:
+            self.busy.remove(stream)
+
+    def _settle(self, launch_ended: bool = False) -> None:
+        while self._due:
+            self._due.popleft()()
+        self._pool.collect()
+        if launch_ended or not (self._running or self._ready):
+            while self._starved:
+                self._make_ready(self._starved.pop(0))
+        if self._pool.pooled and not self._trim_is_planned:
+            self._trim_is_planned = True
+            timer = threading.Timer(_POOL_IDLE_SECONDS, self._trim_pool)
+            timer.daemon = True
+            timer.start()
+
+    def _trim_pool(self) -> None:
+        with self:
+            self._trim_is_planned = False
+            self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
+
+    def _work(self) -> None:
+        stream: Stream | None = None
+        error: Failure | None = None
+        while True:
+            with self:
+                if stream is not None:
+                    self._end_launch(stream, error)
+                stream = self._start_launch()
+                self._sleepers += stream is None
+            if stream is None:
+                self._alarm.get()
+            else:
+                error = _first_launch(stream).run()
+
+    def _start_launch(self) -> Stream | None:
+        while self._ready:
+            stream = heapq.heappop(self._ready)[-1]
+            if stream.error is None and self._take_memory(stream):
+                self._running[stream] = time.monotonic()
+                return stream
+        return None
+
+    def _end_launch(self, stream: Stream, error: Failure | None) -> None:
+        del self._running[stream]
+        if error is not None:
+            self._mark_failed(stream, error)
+        self._retire(stream, error)
+        self._advance(stream)
+        self._settle(launch_ended=True)
+
+    def _take_memory(self, stream: Stream) -> bool:
+        launch = _first_launch(stream)
+        try:
+            launch.take_memory(self._pool)
+        except (ResourceExhausted, MemoryError) as shortage:
+            if launch.bytes_needed <= self._pool.limit and self._may_wait_for_memory(stream):
+                self._starved.append(stream)
+            else:
+                self.fail(stream, describe_failure(shortage))
+            return False
+        stream.starved_since = None
+        return True
+
+    def _may_wait_for_memory(self, stream: Stream) -> bool:
+        """Other work may free some. Work that was running from the start is always waited for."""
+        now = time.monotonic()
+        since = stream.starved_since = stream.starved_since or now
+        if any(started <= since for started in self._running.values()):
+            return True
+        return bool(self._running or self._ready) and now - since < _PATIENCE_SECONDS
+
+
+def _first_launch(stream: Stream) -> Launch:
+    launch = stream.queue[0]
+    assert isinstance(launch, Launch)
+    return launch

@@ -1,0 +1,77 @@
+"""Turns a client's bytes into arrays."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deviced.common.errors import Error, InvalidArgument
+from deviced.common.limits import COMMAND_WEIGHT
+from deviced.common.ops import Placement
+from deviced.common.spec import Spec
+from deviced.v1 import array_pb2
+from deviced_server.backends.driver import Kernel
+from deviced_server.executor.memory import MIN_POOLED_BYTES
+from deviced_server.executor.work import Array, Failure, Launch
+
+
+def inline_upload(spec: array_pb2.ArraySpec, data: bytes) -> Launch:
+    kernel = _copier(spec.SerializeToString())
+    (result,) = kernel.outputs
+    if len(data) != result.nbytes:
+        raise _wrong_size(result, len(data))
+    return Launch(kernel, (), (data,), (Array(result),), COMMAND_WEIGHT + len(data))
+
+
+@functools.lru_cache(1024)
+def _copier(encoded_spec: bytes) -> Kernel:
+    spec = Spec.from_proto(array_pb2.ArraySpec.FromString(encoded_spec))
+
+    def copy(data: bytes, out: NDArray[Any]) -> None:
+        out[...] = np.ndarray(spec.shape, spec.dtype, data)
+
+    return Kernel((spec,), copy, Placement.OUT, is_tiny=spec.nbytes <= 2 * MIN_POOLED_BYTES)
+
+
+class ChunkedUpload:
+    """An array whose bytes come apart from its command.
+
+    `reservation` takes the memory as soon as bytes are on their way, outside the stream's order,
+    so that they overlap with compute. `delivery` is the stream's own step, which waits for them.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.staged = Array(spec)
+        self.arrived = Array(spec)
+        blank = Kernel((spec,), lambda out: None, Placement.OUT, is_tiny=True)
+        self.reservation = Launch(blank, (), (), (self.staged,))
+        self._received = 0
+
+    def delivery(self) -> Launch:
+        spec = self.arrived.spec
+        alias = Kernel((spec,), lambda array: array, Placement.VIEW, is_tiny=True)
+        return Launch(alias, (self.arrived,), (self.arrived,), (Array(spec),))
+
+    def next_span(self, nbytes: int) -> memoryview:
+        """Returns where the next bytes go. Bytes past the end go nowhere, and fail in `close`."""
+        start, self._received = self._received, self._received + nbytes
+        if self._received > self.staged.spec.nbytes:
+            return memoryview(bytearray(nbytes))
+        return self.staged.as_bytes()[start : self._received]
+
+    def close(self) -> Failure | None:
+        """Hands the bytes to `arrived`, only if they have covered the block's old contents."""
+        if self.staged.error is not None:
+            return self.staged.error
+        if not self.staged.done or self._received != self.staged.spec.nbytes:
+            return _wrong_size(self.staged.spec, self._received).to_proto()
+        self.arrived.data, self.arrived.allocation = self.staged.data, self.staged.allocation
+        return None
+
+
+def _wrong_size(spec: Spec, nbytes: int) -> Error:
+    return InvalidArgument(
+        f"an array of {spec} has {spec.nbytes:,} bytes, and the upload has {nbytes:,}",
+        "WRONG_BYTE_COUNT",
+    )

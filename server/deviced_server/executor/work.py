@@ -1,0 +1,158 @@
+"""What streams run, and what it produces."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deviced.common.errors import Error, InvalidArgument, ResourceExhausted
+from deviced.common.limits import COMMAND_WEIGHT
+from deviced.common.ops import Placement
+from deviced.common.spec import Spec
+from deviced.v1 import error_pb2
+from deviced_server.backends.driver import Kernel
+from deviced_server.executor.memory import MIN_POOLED_BYTES, Allocation, MemoryPool
+
+# Errors are kept in this form: an exception's traceback would keep arrays alive.
+Failure = error_pb2.Error
+
+_OUT, _VIEW = Placement.OUT, Placement.VIEW
+
+
+class Outcome:
+    """Something that a stream finishes once, or fails to."""
+
+    __slots__ = ("done", "error", "waiters")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: Failure | None = None
+        self.waiters: tuple[()] | list[Callable[[], None]] = ()
+
+
+class Event(Outcome):
+    __slots__ = ("completed_ns",)
+
+    completed_ns: int
+
+
+class Array(Outcome):
+    """Immutable once done. `data` is C-contiguous, and valid only while this object lives."""
+
+    __slots__ = ("allocation", "data", "spec")
+
+    allocation: Allocation
+    data: NDArray[Any]
+
+    def __init__(self, spec: Spec) -> None:
+        self.done = False
+        self.error = None
+        self.waiters = ()
+        self.spec = spec
+
+    def as_bytes(self) -> memoryview:
+        return self.data.reshape(-1).view(np.uint8).data
+
+
+class Marker:
+    """A place in a stream: it waits for `needs`, and then completes `event`."""
+
+    __slots__ = ("event", "needs")
+
+    weight = COMMAND_WEIGHT
+
+    def __init__(self, needs: Sequence[Outcome], event: Event) -> None:
+        self.needs = needs
+        self.event = event
+
+
+class Launch:
+    """One run of a kernel. `arguments` are the arrays in `needs`, among plain values."""
+
+    __slots__ = ("_scratch", "arguments", "kernel", "needs", "results", "weight")
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        needs: Sequence[Array],
+        arguments: Sequence[Any],
+        results: Sequence[Array],
+        weight: int = COMMAND_WEIGHT,
+    ) -> None:
+        self.kernel = kernel
+        self.needs = needs
+        self.arguments = arguments
+        self.results = results
+        self.weight = weight
+
+    @property
+    def bytes_needed(self) -> int:
+        return self.kernel.scratch_bytes + sum(spec.nbytes for spec in self.kernel.outputs)
+
+    def take_memory(self, pool: MemoryPool) -> None:
+        """Takes all that the run needs, or raises and holds nothing."""
+        kernel = self.kernel
+        placement = kernel.placement
+        try:
+            if kernel.scratch_bytes:
+                self._scratch = pool.claim(kernel.scratch_bytes)
+            for result in self.results:
+                shape, dtype, nbytes = result.spec
+                if placement is _VIEW:
+                    result.allocation = self.needs[0].allocation
+                elif placement is not _OUT:
+                    result.allocation = pool.claim(nbytes)
+                elif nbytes < MIN_POOLED_BYTES:
+                    result.allocation = pool.claim(nbytes)
+                    result.data = np.empty(shape, dtype)
+                else:
+                    result.allocation = pool.take(nbytes)
+                    result.data = np.ndarray(shape, dtype, result.allocation.block)
+        except (ResourceExhausted, MemoryError):
+            self.drop_memory()
+            raise
+
+    def drop_memory(self) -> None:
+        for holder, name in [(self, "_scratch")] + [
+            (result, name) for result in self.results for name in ("data", "allocation")
+        ]:
+            if hasattr(holder, name):
+                delattr(holder, name)
+
+    def run(self) -> Failure | None:
+        """Computes the results. It needs no lock, as nothing else sees them until they are done."""
+        kernel, results = self.kernel, self.results
+        arguments = [each.data if type(each) is Array else each for each in self.arguments]
+        try:
+            if kernel.placement is _OUT:
+                out = results[0].data if len(results) == 1 else tuple(r.data for r in results)
+                kernel.compute(*arguments, out=out)
+            elif kernel.placement is _VIEW:
+                results[0].data = kernel.compute(*arguments)
+            else:
+                made = kernel.compute(*arguments)
+                for result, data in zip(
+                    results, [made] if len(results) == 1 else made, strict=True
+                ):
+                    # It must own its data: a view of an operand would outlive that block's claim.
+                    result.data = np.require(data, result.spec.dtype, ["C", "O"])
+        except (ValueError, OverflowError) as misfit:
+            return InvalidArgument(f"an op refused its operands: {misfit}", "BAD_OP").to_proto()
+        except Exception as exception:
+            return describe_failure(exception)
+        return None
+
+
+Task = Launch | Marker
+
+
+def describe_failure(exception: Exception) -> Failure:
+    if isinstance(exception, Error):
+        return exception.to_proto()
+    if isinstance(exception, MemoryError):
+        message = f"the machine is out of memory: {exception}"
+        return ResourceExhausted(message, "OUT_OF_MEMORY").to_proto()
+    logging.error("unexpected failure", exc_info=exception)
+    return Error(f"the executor failed: {exception!r}").to_proto()

@@ -1,0 +1,66 @@
+"""`deviced-server`: starts, serves until told to stop, and drains."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+
+import uvloop
+
+from deviced.common.errors import Error
+from deviced_server.core.device_manager import DeviceManager
+from deviced_server.core.primitive_cache import PrimitiveCache
+from deviced_server.core.runtime import Runtime, log
+from deviced_server.executor.process import probe_devices
+from deviced_server.rpc.frontend import Frontend
+from deviced_server.settings import Settings, read_settings
+
+
+def main() -> None:
+    try:
+        settings = read_settings()
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        log.setLevel(settings.log_level.upper())
+        discovered = probe_devices(settings.host_devices, settings.host_memory)
+        uvloop.run(serve(settings, DeviceManager(settings.task_name, discovered)))
+    except Error as error:
+        sys.exit(f"deviced-server: {error}")
+
+
+async def serve(settings: Settings, devices: DeviceManager) -> None:
+    cache = PrimitiveCache(settings.primitive_cache_capacity, settings.primitive_cache_bytes)
+    runtime = Runtime(settings.job, devices, cache)
+    frontend = Frontend(runtime, settings)
+    stop_requested = _watch_for_stop(settings.stop_with_stdin)
+    try:
+        addresses = await frontend.start()
+        print(*(f"deviced-server is listening on {a}" for a in addresses), sep="\n", flush=True)
+        await stop_requested.wait()
+        stop_requested.clear()
+        log.info("draining for up to %d s; signal again to stop now", settings.drain_seconds)
+        await frontend.report_not_serving()
+        ends = [asyncio.create_task(each) for each in (runtime.drain(), stop_requested.wait())]
+        await asyncio.wait(ends, timeout=settings.drain_seconds, return_when="FIRST_COMPLETED")
+    finally:
+        await runtime.close()
+        await frontend.stop()
+
+
+def _watch_for_stop(watch_stdin: bool) -> asyncio.Event:
+    loop, requested = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, requested.set)
+
+    def read_stdin() -> None:
+        if not os.read(sys.stdin.fileno(), 4096):
+            loop.remove_reader(sys.stdin)
+            requested.set()
+
+    if watch_stdin:
+        loop.add_reader(sys.stdin, read_stdin)
+    return requested
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Serves a runtime on its addresses, with health checking and reflection."""
+
+import asyncio
+
+import grpc
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from deviced.common import limits
+from deviced.common.address import KEEPALIVE_OPTIONS, Address, UnixAddress
+from deviced_server.core.runtime import Runtime
+from deviced_server.rpc import listeners
+from deviced_server.rpc.arrays import ArrayService
+from deviced_server.rpc.auth import TokenGuard
+from deviced_server.rpc.containers import ContainerService
+from deviced_server.rpc.devices import DeviceService
+from deviced_server.rpc.executors import ExecutorService
+from deviced_server.rpc.handlers import service_handler
+from deviced_server.rpc.leases import LeaseService
+from deviced_server.rpc.primitives import PrimitiveService
+from deviced_server.rpc.queue import QueueService
+from deviced_server.rpc.server import ServerService
+from deviced_server.rpc.streams import EventService, StreamService
+from deviced_server.settings import Settings
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+)
+# A stopped process answers no ping, and must lose nothing.
+_NEVER_PING = (("grpc.keepalive_time_ms", 2**31 - 1),)
+_LAST_WORDS_SECONDS = 1.0
+
+
+class Frontend:
+    """Each address has a gRPC server of its own, so no TCP call can miss the guard."""
+
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        servicers = [
+            ServerService(str(settings.task_name)),
+            DeviceService(runtime.devices),
+            ExecutorService(runtime),
+            LeaseService(runtime),
+            PrimitiveService(runtime),
+            StreamService(runtime),
+            EventService(runtime),
+            QueueService(runtime),
+            ArrayService(runtime),
+            ContainerService(runtime),
+        ]
+        self._servicers = {f"deviced.v1.{type(each).__name__}": each for each in servicers}
+        self._settings = settings
+        self._health = health.aio.HealthServicer()
+        self._servers: list[grpc.aio.Server] = []
+
+    async def start(self) -> list[Address]:
+        """Returns the addresses as bound."""
+        for name in self._servicers:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        return [await self._listen(address) for address in self._settings.listen]
+
+    async def report_not_serving(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(server.stop(_LAST_WORDS_SECONDS) for server in self._servers))
+
+    async def _listen(self, address: Address) -> Address:
+        if isinstance(address, UnixAddress):
+            server = grpc.aio.server(options=_OPTIONS + _NEVER_PING)
+            address = listeners.bind_unix(server, address)
+        else:
+            guard = TokenGuard(self._settings.admin_token)
+            server = grpc.aio.server(options=_OPTIONS + KEEPALIVE_OPTIONS, interceptors=[guard])
+            key_pair = self._settings.tls_key_pair
+            tls = grpc.ssl_server_credentials([key_pair]) if key_pair else None
+            address = listeners.bind_tcp(server, address, tls)
+        find = descriptor_pool.Default().FindServiceByName
+        server.add_generic_rpc_handlers(
+            [service_handler(find(name), servicer) for name, servicer in self._servicers.items()]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = [*self._servicers, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        await server.start()
+        self._servers.append(server)
+        return address

@@ -1,0 +1,84 @@
+"""Makes gRPC handlers from a servicer. This is the one place where errors become statuses.
+
+A servicer has one coroutine per RPC, which takes the request, or an iterator of requests. One with
+streamed responses also takes the function that sends them.
+"""
+
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from deviced.common.errors import Error, InvalidArgument
+from deviced.common.status import to_status
+
+T = TypeVar("T")
+Send = Callable[[T], Awaitable[None]]
+Context = grpc.aio.ServicerContext[Any, Any]
+
+current_call: contextvars.ContextVar[Context] = contextvars.ContextVar("current_call")
+
+_HANDLER_KINDS = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+def service_handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+    handlers = {each.name: _handler(each, getattr(servicer, each.name)) for each in service.methods}
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+async def first_of(requests: AsyncIterator[T]) -> T:
+    async for request in requests:
+        return request
+    raise InvalidArgument("the call ended before its first message", "MALFORMED_MESSAGE")
+
+
+def _handler(
+    method: MethodDescriptor, implementation: Callable[..., Awaitable[Message | None]]
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    request_type = GetMessageClass(method.input_type)
+    streams_requests, streams_responses = method.client_streaming, method.server_streaming
+
+    # Parsed here, because gRPC would answer UNKNOWN to bytes that are no request.
+    def parse(data: bytes) -> Message:
+        try:
+            return request_type.FromString(data)
+        except DecodeError as cause:
+            raise InvalidArgument(
+                f"the request is malformed: {cause}", "MALFORMED_MESSAGE"
+            ) from None
+
+    async def handle(received: Any, context: Context) -> Message | None:
+        current_call.set(context)
+        try:
+            request = _Requests(context, parse) if streams_requests else parse(received)
+            if streams_responses:
+                return await implementation(request, context.write)
+            return await implementation(request)
+        except Error as error:
+            status = to_status(error)
+        # Outside the except block, whose traceback would keep the call's arrays alive.
+        return await context.abort(*status)
+
+    kind = _HANDLER_KINDS[streams_requests, streams_responses]
+    return kind(handle, response_serializer=GetMessageClass(method.output_type).SerializeToString)
+
+
+class _Requests(AsyncIterator[Message]):
+    def __init__(self, context: Context, parse: Callable[[bytes], Message]) -> None:
+        self._context = context
+        self._parse = parse
+
+    async def __anext__(self) -> Message:
+        data = await self._context.read()
+        if data is grpc.aio.EOF:
+            raise StopAsyncIteration
+        return self._parse(data)

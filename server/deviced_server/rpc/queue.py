@@ -1,0 +1,53 @@
+"""QueueService."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from deviced.common import limits
+from deviced.v1 import queue_pb2 as pb
+from deviced_server.core.dispatch import Dispatcher
+from deviced_server.core.lease import Lease
+from deviced_server.core.mailbox import Mailbox
+from deviced_server.core.runtime import Runtime
+from deviced_server.rpc.handlers import Send, first_of
+
+
+class QueueService:
+    def __init__(self, runtime: Runtime) -> None:
+        self._leases = runtime.leases
+        self._dispatcher = Dispatcher(runtime)
+
+    async def Enqueue(self, request: pb.EnqueueRequest) -> pb.EnqueueResponse:
+        with (lease := self._leases.get(request.lease_id)):
+            return pb.EnqueueResponse(answer=await self._dispatcher.enqueue(lease, request.batch))
+
+    async def Attach(
+        self, requests: AsyncIterator[pb.AttachRequest], send: Send[pb.AttachResponse]
+    ) -> None:
+        first = await first_of(requests)
+        lease = self._leases.get(first.lease_id)
+        with lease.attach() as mailbox:
+            await send(pb.AttachResponse())
+            reading = asyncio.create_task(self._read(lease, first, requests, mailbox))
+            try:
+                await mailbox.deliver(send)
+            finally:
+                reading.cancel()
+
+    async def _read(
+        self,
+        lease: Lease,
+        request: pb.AttachRequest | None,
+        requests: AsyncIterator[pb.AttachRequest],
+        mailbox: Mailbox,
+    ) -> None:
+        try:
+            while request is not None:
+                limits.check_count("batches", len(request.batches), limits.MAX_REQUEST_BATCHES)
+                with lease:
+                    for batch in request.batches:
+                        await self._dispatcher.post(lease, batch, mailbox)
+                request = await anext(requests, None)
+            mailbox.close()
+        except Exception as failure:
+            mailbox.fail(failure)

@@ -1,0 +1,188 @@
+"""The server's settings, from flags and DEVICED_* variables. A bad one is refused by name."""
+
+import argparse
+import os
+import re
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deviced.common import device_name
+from deviced.common.address import Address, TcpAddress, default_address, parse_address
+from deviced.common.device_name import DeviceName
+from deviced.common.errors import Error, InvalidArgument
+from deviced.common.sizes import parse_size
+
+_MAX_HOST_DEVICES = 1024
+_MAX_INT64 = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: list[Address]
+    job: str
+    replica: int
+    task: int
+    host_devices: int
+    host_memory: int
+    primitive_cache_capacity: int
+    primitive_cache_bytes: int
+    drain_seconds: int
+    log_level: str
+    stop_with_stdin: bool
+    admin_token: str
+    tls_key_pair: tuple[bytes, bytes] | None
+
+    @property
+    def task_name(self) -> DeviceName:
+        return DeviceName(self.job, self.replica, self.task)
+
+
+def _bounded(lowest: int, highest: int, parse: Callable[[str], int] = int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if parse is int and not re.fullmatch(r"-?[0-9]+", text):
+            raise ValueError(f"{text!r} is not a whole number")
+        if not lowest <= (number := parse(text)) <= highest:
+            raise ValueError(f"{text} is not between {lowest} and {highest}")
+        return number
+
+    return read
+
+
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {expected}")
+        return text
+
+    return read
+
+
+def _addresses(text: str) -> list[Address]:
+    return [parse_address(each) for each in text.split(",")]
+
+
+def _file(text: str) -> Path:
+    (path := Path(text).expanduser()).open("rb").close()
+    return path
+
+
+class _Option(NamedTuple):
+    name: str
+    metavar: str
+    read: Callable[[str], Any]
+    default: Any
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def variable(self) -> str:
+        return f"DEVICED_{self.name.upper()}"
+
+
+_index = _bounded(0, device_name.MAX_NUMBER)
+_size = _bounded(0, _MAX_INT64, parse_size)
+_job = _matching(device_name.WORD, "a letter followed by letters, digits and '_'")
+_level = _matching("(?i)debug|info|warning|error", "debug, info, warning or error")
+
+# fmt: off
+_OPTIONS = [
+    _Option("listen", "ADDRESS", _addresses, None,
+            "unix:PATH or HOST:PORT; may be repeated (default: this user's private socket)"),
+    _Option("job", "NAME", _job, "localhost", "the job in devices' names"),
+    _Option("replica", "N", _index, 0, "the replica in devices' names"),
+    _Option("task", "N", _index, 0, "the task in devices' names"),
+    _Option("host_devices", "N", _bounded(1, _MAX_HOST_DEVICES), 1,
+            "split the host's cores and memory into N devices"),
+    _Option("host_memory", "SIZE", _size, 0,
+            "memory for arrays on all host devices together; 0 means 80%% of what there is"),
+    _Option("primitive_cache_capacity", "N", _bounded(0, _MAX_INT64), 1024,
+            "the most cached primitives; 0 turns the cache off"),
+    _Option("primitive_cache_bytes", "SIZE", _size, 1 << 30, "the most bytes of cached primitives"),
+    _Option("tls_cert", "FILE", _file, None, "a PEM certificate chain for the TCP addresses"),
+    _Option("tls_key", "FILE", _file, None, "the certificate's PEM key"),
+    _Option("drain_seconds", "N", _bounded(0, 86_400), 10,
+            "how long work under way may take after SIGTERM"),
+    _Option("log_level", "LEVEL", _level, "info", "debug, info, warning or error"),
+]
+# fmt: on
+
+
+def read_settings(arguments: Sequence[str] | None = None) -> Settings:
+    given = _parser().parse_args(arguments)
+    values = {option.name: _read(option, getattr(given, option.name)) for option in _OPTIONS}
+    values["listen"] = values["listen"] or [default_address()]
+    key_pair = _key_pair(values.pop("tls_cert"), values.pop("tls_key"))
+    token = os.environ.get("DEVICED_ADMIN_TOKEN", "").strip()
+    for address in values["listen"]:
+        if isinstance(address, TcpAddress):
+            _check_tcp(address, token, key_pair is not None)
+    return Settings(
+        **values, stop_with_stdin=given.stop_with_stdin, admin_token=token, tls_key_pair=key_pair
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "deviced-server",
+        description="Shares this machine's devices among many processes.",
+        epilog="Each option with a value also reads a variable: DEVICED_HOST_DEVICES for "
+        "--host-devices, and so on. A TCP address needs DEVICED_ADMIN_TOKEN.",
+        allow_abbrev=False,
+    )
+    for option in _OPTIONS:
+        default = f" (default: {option.default})" if option.default else ""
+        parser.add_argument(
+            option.flag, metavar=option.metavar, action="append", help=option.help + default
+        )
+    parser.add_argument(
+        "--stop-with-stdin", action="store_true", help="stop when the pipe on standard input closes"
+    )
+    return parser
+
+
+def _read(option: _Option, flags: list[str] | None) -> Any:
+    """A flag wins over its variable, and an empty variable counts as unset."""
+    if flags:
+        source, text = option.flag, ",".join(flags) if option.name == "listen" else flags[-1]
+    elif not (text := os.environ.get(source := option.variable, "")).strip():
+        return option.default
+    try:
+        return option.read(text.strip())
+    except (ValueError, OSError, Error) as cause:
+        raise InvalidArgument(f"{source}: {cause}", "BAD_SETTING") from None
+
+
+def _key_pair(certificate: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise InvalidArgument("--tls-cert and --tls-key go together", "BAD_SETTING")
+    try:
+        # gRPC would only say that it cannot bind.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as cause:
+        raise InvalidArgument(
+            f"--tls-cert and --tls-key are not a PEM certificate and its unencrypted key: {cause}",
+            "BAD_SETTING",
+        ) from None
+    return key.read_bytes(), certificate.read_bytes()
+
+
+def _check_tcp(address: TcpAddress, token: str, has_tls: bool) -> None:
+    if not re.fullmatch(r"[!-~]+", token):
+        raise InvalidArgument(
+            f"listening on {address} needs DEVICED_ADMIN_TOKEN, in ASCII without spaces; "
+            "`openssl rand -hex 24` makes a good one",
+            "BAD_SETTING",
+        )
+    if not address.is_local and not has_tls:
+        raise InvalidArgument(
+            f"listening on {address}, beyond loopback, needs --tls-cert and --tls-key",
+            "BAD_SETTING",
+        )
