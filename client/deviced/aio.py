@@ -1,0 +1,49 @@
+"""The client for asyncio programs: the same objects, whose waiting methods are awaited.
+
+    async with deviced.aio.connect() as client:
+        executor = await client.get_or_create_executor("cpu:0")
+        stream = executor.create_stream()
+        print(await stream.download(stream.run("add", [1, 2], 10)))
+
+Queueing is not awaited and never blocks. A loop that queues without end should `await
+stream.drain()`, as it would with an asyncio.StreamWriter.
+"""
+
+import os
+from typing import TYPE_CHECKING, TypeAlias
+
+from deviced.objects import client, container, event, executor, primitive_cache, stream
+from deviced.objects.mode import Async, Opening
+from deviced.session.asyncio_transport import AsyncioTransport
+from deviced.session.endpoint import Endpoint
+from deviced.session.session import Session
+
+__all__ = ["Client", "Container", "Event", "Executor", "PrimitiveCache", "Stream", "connect"]
+
+if TYPE_CHECKING:
+    Client: TypeAlias = client.Client[Async]
+    Container: TypeAlias = container.Container[Async]
+    Event: TypeAlias = event.Event[Async]
+    Executor: TypeAlias = executor.Executor[Async]
+    PrimitiveCache: TypeAlias = primitive_cache.PrimitiveCache[Async]
+    Stream: TypeAlias = stream.Stream[Async]
+else:  # Plain classes, so that isinstance works.
+    from deviced.public import Client, Container, Event, Executor, PrimitiveCache, Stream
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    ca: str | os.PathLike[str] | bytes | None = None,
+    name: str | None = None,
+    wait: float = 0,
+    lease_timeout: float | None = None,
+) -> Opening[Client]:
+    """Like `deviced.connect`. Await the result, or use it in `async with`."""
+
+    async def open_client() -> Client:
+        transport = AsyncioTransport(Endpoint.resolve(address, token, ca))
+        return Client(await Session.open(transport, name, wait, lease_timeout))
+
+    return Opening(open_client)

@@ -1,0 +1,107 @@
+"""What each subcommand does. Each takes the client and its own arguments, and returns a report."""
+
+from deviced.cli.output import Report, fields
+from deviced.objects.array import Array
+from deviced.objects.client import Client
+from deviced.objects.executor import Executor
+
+
+def info(client: Client) -> Report:
+    """show the server's version and limits"""
+    return Report(fields(client.server_info()))
+
+
+def devices(client: Client, pattern: str) -> Report:
+    """list the devices"""
+    found = [fields(each) for each in client.list_devices(pattern)]
+    columns = ["name", "memory_limit", "physical_device_desc"]
+    return Report(found, columns, "no device matches")
+
+
+def lookup(client: Client, device: str) -> Report:
+    """show one device in full"""
+    return Report(fields(client.lookup_device(device)))
+
+
+def executors(client: Client) -> Report:
+    """list, open or close executors"""
+    columns = ["id", "device", "pid", "memory_in_use", "streams", "queued_commands"]
+    found = [_executor_fields(each) for each in client.list_executors()]
+    return Report(found, columns, "no executor is open")
+
+
+def open_executor(client: Client, device: str) -> Report:
+    """open a device, unless it is open"""
+    return Report(_executor_fields(client.get_or_create_executor(device)))
+
+
+def close_executor(client: Client, device: str) -> Report:
+    """end a device's executor, with its arrays and containers"""
+    client.get_executor(device).close()
+    return executors(client)
+
+
+def cache(client: Client) -> Report:
+    """show, list, resize or clear the primitive cache"""
+    return Report(fields(client.primitive_cache.stats()))
+
+
+def list_cache(client: Client) -> Report:
+    """list the cached primitives"""
+    entries = client.primitive_cache.entries()
+    found = [{**vars(each), "descriptor": str(each.descriptor)} for each in entries]
+    return Report(found, ["executor_id", "hits", "size_bytes", "descriptor"], "the cache is empty")
+
+
+def set_capacity(client: Client, entries: int | None, size: int | None) -> Report:
+    """bound the cache's entries, bytes or both; 0 turns it off"""
+    client.primitive_cache.set_capacity(entries, bytes=size)
+    return cache(client)
+
+
+def clear_cache(client: Client) -> Report:
+    """evict every primitive"""
+    client.primitive_cache.clear()
+    return cache(client)
+
+
+def containers(client: Client) -> Report:
+    """list, show or clear containers"""
+    found = [fields(each) for each in client.list_containers()]
+    return Report(found, ["device", "name", "resources", "size_bytes"], "there is no container")
+
+
+def show_container(client: Client, name: str) -> Report:
+    """list what a container holds, on every device"""
+    found = []
+    for executor in client.list_executors():
+        container = executor.container(name)
+        for key in container.keys():  # noqa: SIM118
+            held = container.get(key)
+            value = held._spec if isinstance(held, Array) else held.descriptor
+            found.append({"device": executor.device.name, "name": key, "value": str(value)})
+    return Report(found, ["device", "name", "value"], "the container is empty or absent")
+
+
+def clear_containers(client: Client, names: list[str]) -> Report:
+    """drop containers on every device; with no name, the default one"""
+    client.clear_containers(names)
+    return containers(client)
+
+
+def clients(client: Client) -> Report:
+    """list or evict clients"""
+    found = [fields(each) for each in client.list_clients() if each.id != client.id]
+    columns = ["id", "name", "pid", "peer", "age_seconds", "streams", "arrays", "array_bytes"]
+    return Report(found, columns, "no other client is connected")
+
+
+def evict_client(client: Client, client_id: int) -> Report:
+    """end a client's lease, and free all that it holds"""
+    client.evict_client(client_id)
+    return clients(client)
+
+
+def _executor_fields(executor: Executor) -> dict[str, object]:
+    identity = {"id": executor.id, "device": executor.device.name, "pid": executor.pid}
+    return identity | fields(executor.stats())

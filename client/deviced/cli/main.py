@@ -1,0 +1,82 @@
+"""`deviced`: reads the command line, and runs one subcommand against a server."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from deviced.cli import commands
+from deviced.cli.output import Report, plain
+from deviced.common.errors import Error
+from deviced.common.sizes import parse_size
+from deviced.objects.client import connect
+
+
+def main() -> None:
+    arguments = vars(_parser().parse_args())
+    run, as_json = arguments.pop("run"), arguments.pop("json", False)
+    address, ca = arguments.pop("address", None), arguments.pop("ca", None)
+    try:
+        with connect(address, ca=ca, wait=arguments.pop("wait", 0)) as client:
+            report = run(client, **arguments)
+    except Error as error:
+        sys.exit(f"deviced: {plain(str(error))}")
+    print(report.as_json() if as_json else report.as_text())
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Taken at every level, so that they may stand anywhere on the line.
+    shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    shared.add_argument("--address", help="unix:PATH or HOST:PORT (default: DEVICED_ADDRESS)")
+    shared.add_argument("--ca", metavar="FILE", help="trust this CA's TLS (default: DEVICED_CA)")
+    shared.add_argument(
+        "--wait", metavar="SECONDS", type=float, help="wait for the server to start"
+    )
+    shared.add_argument("--json", action="store_true", help="print JSON, with every field")
+
+    def command(under: Any, name: str, run: Callable[..., Report]) -> argparse.ArgumentParser:
+        made: argparse.ArgumentParser = under.add_parser(
+            name, help=run.__doc__, description=run.__doc__, parents=[shared]
+        )
+        made.set_defaults(run=run)
+        return made
+
+    parser = argparse.ArgumentParser(
+        "deviced",
+        description="Inspects and manages a deviced server. On TCP, set DEVICED_TOKEN.",
+        parents=[shared],
+    )
+    top = parser.add_subparsers(required=True, metavar="COMMAND")
+    command(top, "info", commands.info)
+    command(top, "devices", commands.devices).add_argument(
+        "pattern", nargs="?", default="", help="such as 'gpu:*'"
+    )
+    command(top, "lookup", commands.lookup).add_argument("device", help="such as cpu:0")
+
+    actions = command(top, "executors", commands.executors).add_subparsers(metavar="ACTION")
+    command(actions, "open", commands.open_executor).add_argument("device")
+    command(actions, "close", commands.close_executor).add_argument("device")
+
+    actions = command(top, "cache", commands.cache).add_subparsers(metavar="ACTION")
+    command(actions, "list", commands.list_cache)
+    command(actions, "clear", commands.clear_cache)
+    resize = command(actions, "set-capacity", commands.set_capacity)
+    resize.add_argument("entries", nargs="?", type=int)
+    resize.add_argument("--bytes", dest="size", type=_size, help="such as 512MiB")
+
+    actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
+    command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")
+    command(actions, "clear", commands.clear_containers).add_argument("names", nargs="*")
+
+    actions = command(top, "clients", commands.clients).add_subparsers(metavar="ACTION")
+    command(actions, "evict", commands.evict_client).add_argument(
+        "client_id", metavar="id", type=int
+    )
+    return parser
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as cause:
+        raise argparse.ArgumentTypeError(cause) from None

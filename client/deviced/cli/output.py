@@ -1,0 +1,58 @@
+"""Prints records as tables for people, or as JSON for programs."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deviced.common.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Report:
+    """One record or a list of them. JSON has every field; a table has the columns named."""
+
+    records: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+    columns: Sequence[str] = ()
+    if_empty: str = ""
+
+    def as_json(self) -> str:
+        return json.dumps(self.records, indent=2)
+
+    def as_text(self) -> str:
+        if isinstance(self.records, Mapping):
+            return _align([[key, _cell(key, value)] for key, value in _flatten(self.records)])
+        rows = [[_cell(key, record[key]) for key in self.columns] for record in self.records]
+        return _align([[key.upper() for key in self.columns], *rows]) if rows else self.if_empty
+
+
+def fields(record: Any) -> dict[str, Any]:
+    return dataclasses.asdict(record)
+
+
+def plain(text: str) -> str:
+    """Clients choose names, and a name must not steer the terminal or break a row."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _flatten(record: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    nested = (_flatten(v) if isinstance(v, Mapping) else [(k, v)] for k, v in record.items())
+    return [pair for pairs in nested for pair in pairs]
+
+
+def _cell(key: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={_cell(name, each)}" for name, each in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(_cell(key, each) for each in value)
+    if isinstance(value, float):
+        return f"{value:.0f}"
+    if isinstance(value, int) and ("byte" in key or key.startswith("memory")):
+        return format_size(value)
+    return plain(str(value))
+
+
+def _align(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

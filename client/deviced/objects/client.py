@@ -1,0 +1,178 @@
+"""A connection to one server."""
+
+import os
+from collections.abc import Iterable
+
+from deviced.common import limits
+from deviced.common.device_name import DeviceName
+from deviced.objects.executor import Executor
+from deviced.objects.mode import Blocking, Mode, Scoped, waits
+from deviced.objects.primitive_cache import PrimitiveCache
+from deviced.objects.records import (
+    ClientInfo,
+    ContainerInfo,
+    Device,
+    ServerInfo,
+    device_record,
+    record,
+)
+from deviced.session.blocking_transport import BlockingTransport
+from deviced.session.endpoint import Endpoint
+from deviced.session.session import Session
+from deviced.v1 import container_pb2, device_pb2, executor_pb2, lease_pb2, server_pb2
+
+DeviceLike = str | DeviceName | Device
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    ca: str | os.PathLike[str] | bytes | None = None,
+    name: str | None = None,
+    wait: float = 0,
+    lease_timeout: float | None = None,
+) -> "Client[Blocking]":
+    """Connects to a server.
+
+    Args:
+        address: "unix:PATH" or "HOST:PORT". Default: DEVICED_ADDRESS, or this user's own socket.
+        token: Needed on TCP. Default: DEVICED_TOKEN.
+        ca: The PEM file or bytes by which to trust the server's TLS. Default: DEVICED_CA.
+        name: How `deviced clients` shows this client. Default: the program's name.
+        wait: For how many seconds to wait for a server that is not up yet.
+        lease_timeout: For how many seconds the server keeps a TCP client's arrays after its
+            connection drops. Default: 60.
+    """
+    transport = BlockingTransport(Endpoint.resolve(address, token, ca))
+    return Client(transport.drive(Session.open(transport, name, wait, lease_timeout)))
+
+
+class Client(Scoped[Mode]):
+    """Threads may share it, and all that it hands out. Closing it frees all that it holds."""
+
+    def __init__(self, session: Session) -> None:
+        self.id = session.client_id
+        self.address = str(session.transport.endpoint.address)
+        self.primitive_cache: PrimitiveCache[Mode] = PrimitiveCache(session)
+        self._session = session
+        self._stubs = session.stubs
+        self._executors: dict[int, Executor[Mode]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Client {self.id} of {self.address}{'' if self._session.is_open else ', closed'}>"
+
+    @waits
+    async def close(self) -> None:
+        """Drops this client's queued work and frees its handles. Containers stay."""
+        await self._session.close()
+
+    async def _leave(self, *, cleanly: bool) -> None:
+        await self._session.close()
+
+    # Devices
+
+    @waits
+    async def list_devices(self, pattern: DeviceLike = "") -> list[Device]:
+        """Lists the devices that match a pattern such as "gpu:*", or all of them."""
+        request = device_pb2.ListDevicesRequest(pattern=_name_of(pattern))
+        response = await self._session.call(self._stubs.devices.ListDevices, request)
+        return [device_record(each) for each in response.devices]
+
+    @waits
+    async def lookup_device(self, name: DeviceLike) -> Device:
+        request = device_pb2.LookupDeviceRequest(name=_name_of(name))
+        response = await self._session.call(self._stubs.devices.LookupDevice, request)
+        return device_record(response.device)
+
+    @waits
+    async def num_device_type(self, device_type: str) -> int:
+        request = device_pb2.NumDeviceTypeRequest(device_type=_name_of(device_type))
+        return (await self._session.call(self._stubs.devices.NumDeviceType, request)).count
+
+    @waits
+    async def debug_string(self) -> str:
+        """Returns each device's name on a line of its own."""
+        request = device_pb2.DebugStringRequest()
+        return (await self._session.call(self._stubs.devices.DebugString, request)).text
+
+    @waits
+    async def device_mapping_string(self) -> str:
+        """Returns a line "name -> physical description" for each device."""
+        request = device_pb2.DeviceMappingStringRequest()
+        return (await self._session.call(self._stubs.devices.DeviceMappingString, request)).text
+
+    # Executors
+
+    @waits
+    async def get_or_create_executor(self, device: DeviceLike) -> Executor[Mode]:
+        """Returns the device's executor, which is opened once however many clients race."""
+        request = executor_pb2.GetOrCreateExecutorRequest(device=_name_of(device))
+        response = await self._session.call(self._stubs.executors.GetOrCreateExecutor, request)
+        return self._executor(response.executor)
+
+    @waits
+    async def get_executor(self, device: DeviceLike) -> Executor[Mode]:
+        """Returns the device's executor if it is open, and raises `NotFound` otherwise."""
+        request = executor_pb2.GetExecutorRequest(device=_name_of(device))
+        response = await self._session.call(self._stubs.executors.GetExecutor, request)
+        return self._executor(response.executor)
+
+    @waits
+    async def list_executors(self) -> list[Executor[Mode]]:
+        request = executor_pb2.ListExecutorsRequest()
+        response = await self._session.call(self._stubs.executors.ListExecutors, request)
+        return [self._executor(each) for each in response.executors]
+
+    def _executor(self, info: executor_pb2.Executor) -> Executor[Mode]:
+        """One object for each executor, even if threads race here: handles compare them."""
+        known = self._executors.get(info.id)
+        return known or self._executors.setdefault(info.id, Executor(self._session, info))
+
+    # Containers
+
+    @waits
+    async def list_containers(self) -> list[ContainerInfo]:
+        request = container_pb2.ListContainersRequest()
+        pages = await self._session.pages(self._stubs.containers.ListContainers, request)
+        return [record(ContainerInfo, each) for page in pages for each in page.containers]
+
+    @waits
+    async def clear_containers(self, names: Iterable[str] = ()) -> None:
+        """Drops the named containers on every device, or with no names, the default one."""
+        names = [names] if isinstance(names, str) else list(names)
+        for name in names:
+            limits.check_name("a container's name", name)
+        request = container_pb2.ClearContainersRequest(containers=names)
+        await self._session.call(self._stubs.containers.ClearContainers, request)
+
+    # The server and its clients
+
+    @waits
+    async def server_info(self) -> ServerInfo:
+        request = server_pb2.GetServerInfoRequest()
+        response = await self._session.call(self._stubs.server.GetServerInfo, request)
+        return record(ServerInfo, response, limits=dict(sorted(response.limits.items())))
+
+    @waits
+    async def list_clients(self) -> list[ClientInfo]:
+        request = lease_pb2.ListClientsRequest()
+        pages = await self._session.pages(self._stubs.leases.ListClients, request)
+        return [record(ClientInfo, each) for page in pages for each in page.clients]
+
+    @waits
+    async def evict_client(self, client_id: int) -> None:
+        """Ends a client's lease, and frees all that it holds."""
+        request = lease_pb2.EvictClientRequest(client_id=client_id)
+        await self._session.call(self._stubs.leases.EvictClient, request)
+
+
+def _name_of(device: DeviceLike) -> str:
+    if isinstance(device, Device):
+        return device.name
+    if isinstance(device, DeviceName):
+        # Its text leaves out an id that has no type.
+        lone_id = device.type is None and device.id is not None
+        return f"{device}/device:*:{device.id}" if lone_id else str(device)
+    limits.check_name("a device's name", device)
+    return device

@@ -1,0 +1,128 @@
+"""Named arrays and primitives that outlive the client that put them there."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from deviced.common import limits
+from deviced.common.errors import AlreadyExists, Error, InvalidArgument
+from deviced.common.ops import Op
+from deviced.common.spec import Spec
+from deviced.objects.array import Array
+from deviced.objects.handle import Handle
+from deviced.objects.mode import Mode, Remote, waits
+from deviced.objects.primitive import Primitive
+from deviced.v1 import container_pb2 as pb
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
+
+Storable = Array | Primitive | ArrayLike
+
+
+class Container(Remote[Mode]):
+    """Memory, not storage: it ends with its executor. Whoever holds a resource keeps it."""
+
+    def __init__(self, executor: "Executor[Mode]", name: str) -> None:
+        limits.check_name("a container's name", name)
+        self.name = name
+        self._executor = executor
+        self._session = executor._session
+        self._stub = self._session.stubs.containers
+
+    def __repr__(self) -> str:
+        name = repr(self.name) if self.name else "(default)"
+        return f"<Container {name} on {self._executor.device.local_name}>"
+
+    @waits
+    async def put(self, name: str, value: Storable) -> None:
+        """Stores an array once it is complete, or a primitive. A taken name is `AlreadyExists`."""
+        await self._put({name: value}, replace=False)
+
+    @waits
+    async def update(self, values: Mapping[str, Storable]) -> None:
+        """Stores all of the values at one moment or none of them, in place of any earlier ones."""
+        await self._put(values, replace=True)
+
+    @waits
+    async def get(self, name: str) -> Any:
+        """Returns the Array or Primitive, without copying it, or raises `NotFound`."""
+        slot = self._new_slot(name)
+        request = pb.GetResourceRequest(
+            scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
+        )
+        return self._fill(
+            slot, (await self._session.call(self._stub.GetResource, request)).resource
+        )
+
+    @waits
+    async def get_or_create(
+        self, name: str, load: Callable[[], Any], timeout: float | None = None
+    ) -> Any:
+        """Like `get`, but stores what `load()` returns if the name is absent.
+
+        However many clients race, one loads while the others wait. If it fails or dies, the next
+        takes over. On the asyncio client, `load` may be a coroutine function.
+        """
+        slot = self._new_slot(name)
+        request = pb.GetOrCreateResourceRequest(
+            scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
+        )
+        with self._session.responses(self._stub.GetOrCreateResource, request, timeout) as read:
+            while response := await read():
+                if response.HasField("resource"):
+                    return self._fill(slot, response.resource)
+                value = load()
+                value = await value if inspect.isawaitable(value) else value
+                with contextlib.suppress(AlreadyExists):  # A plain `put` came first, and wins.
+                    await self._put({name: value}, replace=False)
+        raise Error("the server ended the call without a resource")
+
+    @waits
+    async def delete(self, name: str) -> None:
+        limits.check_name("a resource's name", name)
+        request = pb.DeleteResourceRequest(
+            executor_id=self._executor.id, container=self.name, name=name
+        )
+        await self._session.call(self._stub.DeleteResource, request)
+
+    @waits
+    async def keys(self) -> list[str]:
+        """Returns the names, sorted."""
+        request = pb.ListResourcesRequest(executor_id=self._executor.id, container=self.name)
+        pages = await self._session.pages(self._stub.ListResources, request)
+        return [resource.name for page in pages for resource in page.resources]
+
+    async def _put(self, values: Mapping[str, Storable], *, replace: bool) -> None:
+        held: dict[str, Handle] = {}
+        stream = None
+        for name, value in values.items():
+            limits.check_name("a resource's name", name)
+            if isinstance(value, Array | Primitive):
+                held[name] = value
+            elif value is None:
+                raise InvalidArgument(f"the value for {name!r} is None", "BAD_ARRAY")
+            else:
+                stream = stream or self._executor.create_stream()
+                held[name] = stream.upload(value)
+                await stream._drain()
+        handles = {name: each._handle_on(self._executor) for name, each in held.items()}
+        request = pb.PutResourcesRequest(
+            scope=self._executor._scope(), container=self.name, resources=handles, replace=replace
+        )
+        await self._session.call(self._stub.PutResources, request)
+
+    def _new_slot(self, name: str) -> Handle:
+        """Returns a handle that frees itself if the call that is to fill it is interrupted."""
+        limits.check_name("a resource's name", name)
+        return Handle(self._executor, self._session.new_handle())
+
+    def _fill(self, slot: Handle, resource: pb.Resource) -> Array | Primitive:
+        handle, slot._handle = slot._handle, 0
+        if resource.HasField("array"):
+            return Array(self._executor, handle, Spec.from_proto(resource.array))
+        descriptor = Op.from_proto(resource.primitive.primitive_descriptor)
+        return Primitive(self._executor, handle, descriptor, "hit")

@@ -1,0 +1,42 @@
+"""A point in a stream."""
+
+from typing import TYPE_CHECKING
+
+from deviced.objects.handle import Handle
+from deviced.objects.mode import Mode, Remote, waits
+from deviced.v1 import event_pb2, queue_pb2
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
+
+
+class Event(Handle, Remote[Mode]):
+    def __init__(self, executor: "Executor[Mode]", handle: int) -> None:
+        super().__init__(executor, handle)
+        self._session = executor._session
+
+    @waits
+    async def is_done(self) -> bool:
+        """Says whether the stream has reached this point, or has failed before it."""
+        request = event_pb2.GetEventRequest(
+            scope=self._executor._scope(), event=self._live_handle()
+        )
+        return (await self._session.call(self._session.stubs.events.GetEvent, request)).done
+
+    @waits
+    async def sync(self, timeout: float | None = None) -> None:
+        """Waits for the stream to reach this point, and raises its error if it failed before."""
+        await self._completed_ns(timeout)
+
+    @waits
+    async def elapsed_since(self, start: "Event[Mode]", timeout: float | None = None) -> float:
+        """Waits for both events, and returns the seconds between them on the device."""
+        start._handle_on(self._executor)
+        return (await self._completed_ns(timeout) - await start._completed_ns(timeout)) / 1e9
+
+    def __repr__(self) -> str:
+        return f"<Event {self._handle} on {self._executor.device.local_name}>"
+
+    async def _completed_ns(self, timeout: float | None) -> int:
+        promise = self._executor._queue.ask(queue_pb2.Query(sync=self._live_handle()))
+        return (await self._session.answer(promise, timeout)).completed_ns

@@ -1,0 +1,55 @@
+"""Something that the server keeps for as long as this client refers to it."""
+
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from deviced.common.errors import FailedPrecondition, InvalidArgument
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
+
+
+class Handle:
+    __slots__ = ("_executor", "_handle")
+
+    _ENDED = "freed"
+
+    def __init__(self, executor: "Executor[Any]", handle: int) -> None:
+        self._executor = executor
+        self._handle = handle  # 0 once it has been given up.
+
+    def __del__(self) -> None:
+        if self._handle:
+            self._executor._queue.free(self._handle)
+
+    # A second object with the same handle would free it under the first.
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} belongs to one client; share data through a container")
+
+    def _release(self) -> None:
+        handle, self._handle = self._handle, 0
+        if handle:
+            self._executor._queue.free(handle)
+
+    def _live_handle(self) -> int:
+        self._executor._queue.check_alive()
+        if not self._handle:
+            kind = type(self).__name__.lower()
+            raise FailedPrecondition(f"this {kind} has been {self._ENDED}", "CLOSED")
+        return self._handle
+
+    def _handle_on(self, executor: "Executor[Any]") -> int:
+        handle = self._live_handle()
+        if self._executor is not executor:
+            executor._queue.check_alive()
+            if self._executor._session is not executor._session:
+                why = "another client; clients share through containers"
+            else:
+                why = f"another executor than {executor!r}; copy_from moves arrays between them"
+            raise InvalidArgument(f"{self!r} belongs to {why}", "FOREIGN_HANDLE")
+        return handle

@@ -1,0 +1,99 @@
+"""Lets one method be blocking or awaitable, with the right type either way."""
+
+import abc
+import functools
+from collections.abc import Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, overload
+
+from typing_extensions import TypeVar
+
+from deviced.session.session import Session
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Blocking:
+    """Marks the objects that come from `deviced.connect`."""
+
+
+class Async:
+    """Marks the objects that come from `deviced.aio.connect`."""
+
+
+Mode = TypeVar("Mode", default=Blocking)
+
+
+class Remote(Generic[Mode]):
+    """Something whose methods may wait for the server."""
+
+    _session: Session
+
+
+if TYPE_CHECKING:
+
+    class waits(Generic[P, R]):
+        def __init__(
+            self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]
+        ) -> None: ...
+        @overload
+        def __get__(self, on: Remote[Blocking], owner: type) -> Callable[P, R]: ...
+        @overload
+        def __get__(
+            self, on: Remote[Async], owner: type
+        ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+        def __get__(self, on: Any, owner: type) -> Any: ...
+
+else:
+
+    def waits(method):
+        """Makes a coroutine method run to its end when called, unless its client is asyncio's."""
+
+        @functools.wraps(method)
+        def drive(self, /, *arguments, **keywords):
+            return self._session.drive(method(self, *arguments, **keywords))
+
+        return drive
+
+
+class Scoped(Remote[Mode]):
+    """Serves `with` on the blocking client, and `async with` on the asyncio one."""
+
+    @abc.abstractmethod
+    async def _leave(self, *, cleanly: bool) -> None: ...
+
+    def __enter__(self) -> Self:
+        if not self._session.transport.blocks:
+            raise TypeError("this object comes from deviced.aio; use `async with`")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._session.drive(self._leave(cleanly=kind is None))
+
+    async def __aenter__(self) -> Self:
+        if self._session.transport.blocks:
+            raise TypeError("this object comes from deviced.connect; use `with`, or deviced.aio")
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._leave(cleanly=kind is None)
+
+
+S = TypeVar("S", bound=Scoped[Any])
+
+
+class Opening(Generic[S]):
+    """An object on its way, for `await` or `async with`."""
+
+    def __init__(self, open_it: Callable[[], Coroutine[Any, Any, S]]) -> None:
+        self._open = open_it
+
+    def __await__(self) -> Generator[Any, None, S]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> S:
+        self._opened = await self._open()
+        return self._opened
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._opened.__aexit__(kind)

@@ -1,0 +1,55 @@
+"""The server's one cache of built primitives."""
+
+from deviced.common.errors import InvalidArgument
+from deviced.common.ops import Op
+from deviced.objects.mode import Mode, Remote, waits
+from deviced.objects.records import CacheEntry, CacheStats, record
+from deviced.session.session import Session
+from deviced.v1 import primitive_pb2 as pb
+
+
+class PrimitiveCache(Remote[Mode]):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._stub = session.stubs.primitives
+
+    @waits
+    async def stats(self) -> CacheStats:
+        return await self._stats()
+
+    @waits
+    async def get_capacity(self) -> int:
+        return (await self._stats()).capacity
+
+    @waits
+    async def set_capacity(self, capacity: int | None = None, *, bytes: int | None = None) -> None:
+        """Bounds the entries, the bytes or both, and evicts the oldest. 0 turns the cache off."""
+        try:
+            request = pb.SetPrimitiveCacheCapacityRequest(capacity=capacity, byte_capacity=bytes)
+        except (TypeError, ValueError) as cause:
+            raise InvalidArgument(
+                f"a capacity is a 64-bit integer: {cause}", "BAD_CAPACITY"
+            ) from None
+        await self._session.call(self._stub.SetPrimitiveCacheCapacity, request)
+
+    @waits
+    async def clear(self) -> None:
+        await self._session.call(self._stub.ClearPrimitiveCache, pb.ClearPrimitiveCacheRequest())
+
+    @waits
+    async def entries(self) -> list[CacheEntry]:
+        """Lists the cached primitives of every executor, in the order in which they were built."""
+        pages = await self._session.pages(self._stub.ListPrimitives, pb.ListPrimitivesRequest())
+        return [
+            record(CacheEntry, each, descriptor=Op.from_proto(each.primitive_descriptor))
+            for page in pages
+            for each in page.primitives
+        ]
+
+    def __repr__(self) -> str:
+        return f"<PrimitiveCache of {self._session.transport.endpoint.address}>"
+
+    async def _stats(self) -> CacheStats:
+        request = pb.GetPrimitiveCacheStatsRequest()
+        response = await self._session.call(self._stub.GetPrimitiveCacheStats, request)
+        return record(CacheStats, response.stats)

@@ -1,0 +1,146 @@
+"""Plain facts that the server reports. The .proto files describe each field."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from google.protobuf.message import Message
+
+from deviced.common.ops import Op
+from deviced.v1 import device_pb2
+
+T = TypeVar("T")
+
+
+class ComputeCapability(NamedTuple):
+    major: int
+    minor: int
+
+
+@dataclass(frozen=True)
+class DataCache:
+    level: int
+    size_bytes: int
+    line_bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceDescription:
+    model: str
+    architecture: str
+    core_count: int
+    vector_features: tuple[str, ...]
+    caches: tuple[DataCache, ...]
+    cuda_compute_capability: ComputeCapability
+    rocm_compute_capability: str
+
+
+@dataclass(frozen=True)
+class DeviceLocality:
+    numa_nodes: tuple[int, ...]
+    cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    device_type: str
+    memory_limit: int
+    locality: DeviceLocality = dataclasses.field(repr=False)
+    incarnation: int = dataclasses.field(repr=False)
+    physical_device_desc: str
+    description: DeviceDescription = dataclasses.field(repr=False)
+
+    @property
+    def local_name(self) -> str:
+        """Such as "CPU:0"."""
+        return self.name.rpartition("/device:")[2]
+
+
+@dataclass(frozen=True)
+class ExecutorStats:
+    memory_in_use: int
+    memory_peak: int
+    memory_pooled: int
+    streams: int
+    queued_commands: int
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    size: int
+    capacity: int
+    bytes: int
+    byte_capacity: int
+    hits: int
+    misses: int
+    builds: int
+    evictions: int
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    executor_id: int
+    descriptor: Op
+    digest: str
+    size_bytes: int
+    hits: int
+
+
+@dataclass(frozen=True)
+class ContainerInfo:
+    device: str
+    name: str
+    resources: int
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class ClientInfo:
+    id: int
+    name: str
+    pid: int
+    peer: str
+    attached: bool
+    age_seconds: float
+    streams: int
+    arrays: int
+    array_bytes: int
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    version: str
+    pid: int
+    task_name: str
+    uptime_seconds: float
+    limits: dict[str, int]
+
+
+def record(kind: type[T], message: Message, **converted: Any) -> T:
+    """Fills a record from the message's fields of the same names, except those given."""
+    plain = {name: getattr(message, name) for name in kind.__annotations__ if name not in converted}
+    return kind(**plain, **converted)
+
+
+def device_record(device: device_pb2.Device) -> Device:
+    return _device_record(device.SerializeToString())
+
+
+@functools.lru_cache(256)
+def _device_record(encoded: bytes) -> Device:
+    device = device_pb2.Device.FromString(encoded)
+    description, locality = device.description, device.locality
+    return record(
+        Device,
+        device,
+        locality=DeviceLocality(tuple(locality.numa_nodes), tuple(locality.cpus)),
+        description=record(
+            DeviceDescription,
+            description,
+            vector_features=tuple(description.vector_features),
+            caches=tuple(record(DataCache, each) for each in description.caches),
+            cuda_compute_capability=record(ComputeCapability, description.cuda_compute_capability),
+        ),
+    )

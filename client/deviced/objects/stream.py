@@ -1,0 +1,383 @@
+"""An ordered queue of work on one executor."""
+
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from deviced.common import limits
+from deviced.common.errors import Cancelled, Error, InvalidArgument
+from deviced.common.ops import OPS, Op, Operand
+from deviced.common.ops.op import arrange
+from deviced.common.spec import Spec
+from deviced.common.values import SCALAR_TYPES, Scalar
+from deviced.objects import signatures, transfers
+from deviced.objects.array import Array
+from deviced.objects.event import Event
+from deviced.objects.handle import Handle
+from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
+from deviced.objects.primitive import Primitive
+from deviced.objects.records import ComputeCapability
+from deviced.session.promise import Promise
+from deviced.v1 import error_pb2, stream_pb2
+from deviced.v1.queue_pb2 import Cancel, Command, Copy, Query, Upload
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
+
+Priority = Literal["lowest", "default", "highest"] | int
+
+_NAMED_PRIORITIES = {"highest": -(2**31), "default": 0, "lowest": 2**31 - 1}
+_REARRANGED = {name for name, each in OPS.items() if each.takes_list or each.keyword_operands}
+
+# A stream asks for a receipt after this much work, and waits once two are outstanding.
+_CREDIT = 2048 * limits.COMMAND_WEIGHT
+_OPERAND_WEIGHT = 16
+# Chunked bytes land in device memory, which has a limit of its own, so they count for less.
+_CHUNKED_BYTES_PER_WEIGHT = 32
+
+
+class Stream(Handle, Scoped[Mode]):
+    """Runs its work in order, and concurrently with other streams.
+
+    Queueing returns at once, unless some thousands of commands are waiting. The first failure stays
+    for good, and skips all later work. In a `with` block, a stream is synced and closed at the end,
+    and a sub-stream is returned.
+    """
+
+    _ENDED = "closed or returned"
+    _executor: "Executor[Mode]"
+
+    def __init__(
+        self,
+        executor: "Executor[Mode]",
+        handle: int,
+        name: str,
+        priority: Priority,
+        lender: "Stream[Mode] | None" = None,
+    ) -> None:
+        super().__init__(executor, handle)
+        self._session = executor._session
+        self._queue = executor._queue
+        self._id = handle
+        self._name = name
+        self._priority = priority
+        self._lender = lender
+        self._loans: weakref.WeakSet[Stream[Mode]] = weakref.WeakSet()
+        self._last_error: error_pb2.Error | None = None
+        self._spent = 0
+        self._receipts: deque[Promise] = deque(maxlen=2)
+        self._queue.stream_errors[handle] = None
+
+    def __del__(self) -> None:
+        self._queue.stream_errors.pop(self._handle, None)
+        super().__del__()
+
+    def __repr__(self) -> str:
+        state = "closed" if not self._handle else "ok" if self.ok() else "failed"
+        return f"<Stream {self._id} {self._name!r} on {self.parent.device.local_name}, {state}>"
+
+    # State
+
+    @property
+    def id(self) -> int:
+        """Unique within its client. A sub-stream that is lent again has the same one."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        limits.check_name("a stream's name", name)
+        self._queue.add(Command(stream=self._live_handle(), set_name=name))
+        self._name = name
+
+    @property
+    def parent(self) -> "Executor[Mode]":
+        return self._executor
+
+    @property
+    def priority(self) -> Priority:
+        return self._priority
+
+    @property
+    def platform_handle(self) -> int | None:
+        """The driver's own stream. The host has none."""
+        return None
+
+    @property
+    def cuda_compute_capability(self) -> ComputeCapability:
+        return self.parent.device.description.cuda_compute_capability
+
+    @property
+    def rocm_compute_capability(self) -> str:
+        return self.parent.device.description.rocm_compute_capability
+
+    @property
+    def error(self) -> Error | None:
+        """The first failure that the server has reported so far. `sync` waits for the report."""
+        error = self._queue.stream_errors.get(self._handle, self._last_error) or self._queue.failure
+        return None if error is None else Error.from_proto(error)
+
+    def ok(self) -> bool:
+        return self.error is None
+
+    # Work
+
+    @overload
+    def run(
+        self, op: Literal["top_k"], /, *operands: Any, **attributes: Any
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def run(self, op: str, /, *operands: Any, **attributes: Any) -> Array: ...
+    @overload
+    def run(self, op: Op | Primitive, /, *operands: Any) -> Any: ...
+    def run(self, op: str | Op | Primitive, /, *operands: Any, **attributes: Any) -> Any:
+        """Queues an op, and returns its result, or a tuple of them.
+
+        An operand is an Array, a Python number, or anything that `upload` takes.
+        """
+        executor = self._executor
+        stream = self._handle or self._live_handle()
+        if type(op) is str and op in _REARRANGED:
+            operands = arrange(OPS[op], operands, attributes)
+        described: list[Operand] = []
+        inputs: list[int] = []
+        scalars: list[Scalar] = []
+        for operand in operands:
+            if type(operand) is not Array:
+                if type(operand) in SCALAR_TYPES:
+                    described.append(type(operand))
+                    scalars.append(operand)
+                    continue
+                operand = self.upload(operand)
+                operands += (operand,)  # Keeps it alive; the loop goes on over the old tuple.
+            if operand._executor is not executor or not operand._handle:
+                operand._handle_on(executor)
+            described.append(operand._spec)
+            inputs.append(operand._handle)
+
+        primitive: Op | int
+        if isinstance(op, str):
+            primitive = descriptor = signatures.op_for(op, described, attributes)
+        else:
+            primitive, descriptor = self._reference(op)
+            signatures.fit(descriptor, described, scalars, attributes)
+        if scalars:
+            signatures.check_integers(descriptor, scalars)
+
+        specs, new_handle = descriptor.plan.outputs, self._session.new_handle
+        if len(specs) == 1:
+            result: Any = Array(executor, new_handle(), specs[0])
+            outputs = [result._handle]
+        else:
+            result = tuple(Array(executor, new_handle(), spec) for spec in specs)
+            outputs = [each._handle for each in result]
+        weight = limits.COMMAND_WEIGHT + _OPERAND_WEIGHT * len(inputs)
+        self._queue.run(stream, primitive, inputs, scalars, outputs, weight)
+        self._spend(weight)
+        return result
+
+    def upload(self, value: ArrayLike) -> Array:
+        """Queues a copy of `value` to the device. The caller may change its own at once."""
+        if isinstance(value, Array):
+            raise InvalidArgument(f"{value!r} is on a device already; use copy_from", "BAD_ARRAY")
+        host = transfers.as_host_array(value)
+        array, command = self._declare(Spec(host.shape, host.dtype))
+        if array.nbytes <= transfers.INLINE_BYTES:
+            command.upload.data = host.astype(array.dtype, copy=False).tobytes()
+            self._add(command, array.nbytes)
+            return array
+        transport = self._session.transport
+        if not transport.blocks:
+            host = host.astype(array.dtype, order="C")  # A snapshot, as it is sent later.
+        command.upload.chunked = True
+        after = self._queue.send(command)
+        transport.start(
+            transfers.send_chunks(
+                self.parent, self._handle, array._handle, host, array._spec, after
+            )
+        )
+        self._spend(array.nbytes // _CHUNKED_BYTES_PER_WEIGHT)
+        return array
+
+    def copy_from(self, source: Array) -> Array:
+        """Queues a copy of an array on any of this client's executors. It stays on the server."""
+        _check_type(source, Array, "copy_from")
+        origin = source._executor if source._executor._session is self._session else self.parent
+        copy = Copy(source_executor_id=origin.id, source_array=source._handle_on(origin))
+        array, command = self._declare(source._spec)
+        command.upload.chunked = True
+        copy.array = array._handle
+        self._session.outbox.flush(frees=False)  # The source's command must go first.
+        self._queue.ask(Query(copy=copy), after=command)
+        self._spend(limits.COMMAND_WEIGHT + array.nbytes // _CHUNKED_BYTES_PER_WEIGHT)
+        return array
+
+    @waits
+    async def download(
+        self, array: Array, *, out: NDArray[Any] | None = None, timeout: float | None = None
+    ) -> NDArray[Any]:
+        """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
+        _check_type(array, Array, "download")
+        handle = array._handle_on(self._executor)
+        return await transfers.download(self._executor, handle, array._spec, out, timeout)
+
+    # Order
+
+    def record(self) -> Event[Mode]:
+        """Returns an event that is reached once the work queued so far is done."""
+        event = Event(self._executor, self._session.new_handle())
+        self._add(Command(stream=self._live_handle(), record=event._handle))
+        return event
+
+    def wait(self, other: "Event[Mode] | Stream[Mode]") -> None:
+        """Holds later work, not the caller, until an event or a stream's present work is done."""
+        _check_type(other, (Event, Stream), "wait")
+        if other is self:
+            raise InvalidArgument("a stream cannot wait for itself", "BAD_COMMAND")
+        self._add(Command(stream=self._live_handle(), wait=other._handle_on(self._executor)))
+
+    @waits
+    async def sync(self, timeout: float | None = None) -> None:
+        """Waits for the work queued so far, and raises the stream's first error."""
+        await self._sync(timeout)
+
+    @waits
+    async def drain(self) -> None:
+        """Waits until the stream may queue more. The blocking client does so by itself."""
+        await self._drain()
+
+    def cancel(self) -> None:
+        """Fails the stream with `Cancelled`, and skips its queued work. A running op finishes."""
+        handle, errors = self._live_handle(), self._queue.stream_errors
+        errors[handle] = errors.get(handle) or Cancelled("the stream was cancelled").to_proto()
+        self._queue.add(Command(stream=handle, cancel=Cancel()))
+
+    def close(self) -> None:
+        """Ends the stream and its loans, or returns a sub-stream. Queued work still runs."""
+        if self._handle and self._lender is not None and self._queue.failure is None:
+            self._lender.return_sub_stream(self)
+        elif self._handle:
+            self._queue.free(self._forget())
+
+    # Sub-streams
+
+    @waits
+    async def create_sub_stream(self) -> "Stream[Mode]":
+        """Borrows a stream of the same priority from this one's pool. It is drained and healthy."""
+        return await self._borrow()
+
+    def return_sub_stream(self, sub_stream: "Stream[Mode]") -> None:
+        """Ends the loan. It neither waits for the sub-stream's work, nor joins it to this one."""
+        _check_type(sub_stream, Stream, "return_sub_stream")
+        if sub_stream._lender is not self:
+            raise InvalidArgument(f"{sub_stream!r} was not lent by {self!r}", "NOT_A_LOAN")
+        self._queue.add(
+            Command(stream=self._live_handle(), return_sub_stream=sub_stream._live_handle())
+        )
+        sub_stream._forget()
+
+    @overload
+    def sub_stream(self: "Stream[Blocking]") -> "Stream[Blocking]": ...
+    @overload
+    def sub_stream(self: "Stream[Async]") -> "Opening[Stream[Async]]": ...
+    def sub_stream(self) -> Any:
+        """Borrows a sub-stream for a `with` or `async with` block."""
+        if self._session.transport.blocks:
+            return self._session.drive(self._borrow())
+        return Opening(self._borrow)
+
+    async def _borrow(self) -> "Stream[Mode]":
+        lender, handle = self._live_handle(), self._session.new_handle()
+        loan = Stream(self._executor, handle, "", self._priority, self)
+        request = stream_pb2.CreateSubStreamRequest(
+            scope=self._executor._scope(after_frees=True), stream=lender, sub_stream=handle
+        )
+        response = await self._session.call(self._session.stubs.streams.CreateSubStream, request)
+        loan._id, loan._name = response.sub_stream.id, response.sub_stream.name
+        self._loans.add(loan)
+        return loan
+
+    def _forget(self) -> int:
+        """Marks this stream and its loans as ended, and returns the handle that it had."""
+        handle, ending = self._handle, [self]
+        while ending:
+            stream = ending.pop()
+            stream._last_error = self._queue.stream_errors.pop(stream._handle, stream._last_error)
+            stream._handle = 0
+            ending.extend(stream._loans)
+        return handle
+
+    async def _leave(self, *, cleanly: bool) -> None:
+        try:
+            if cleanly and self._handle and self._lender is None:
+                await self._sync(None)
+        finally:
+            self.close()
+
+    async def _sync(self, timeout: float | None) -> None:
+        promise = self._queue.ask(Query(sync=self._live_handle()))
+        try:
+            await self._session.answer(promise, timeout)
+        except Error as error:
+            # A stream that the server refused to make is unknown there, and its error says why.
+            raise (self.error or error if error.reason == "UNKNOWN_HANDLE" else error) from None
+
+    def _reference(self, op: Op | Primitive) -> tuple[Op | int, Op]:
+        _check_type(op, (Op, Primitive), "run, besides an op's name,")
+        if isinstance(op, Op):
+            return op, op
+        return op._handle_on(self._executor), op.descriptor
+
+    def _declare(self, spec: Spec) -> tuple[Array, Command]:
+        stream = self._live_handle()
+        array = Array(self._executor, self._session.new_handle(), spec)
+        return array, Command(
+            stream=stream, upload=Upload(array=array._handle, spec=spec.to_proto())
+        )
+
+    # Credit
+
+    def _add(self, command: Command, data_bytes: int = 0) -> None:
+        weight = limits.COMMAND_WEIGHT + data_bytes
+        self._queue.add(command, weight)
+        self._spend(weight)
+
+    def _spend(self, weight: int) -> None:
+        self._spent += weight
+        if self._spent >= _CREDIT:
+            self._spent = 0
+            self._receipts.append(self._queue.ask(Query(sync=self._handle)))
+        elif self._session.outbox.room is None:
+            return
+        if self._session.transport.blocks:
+            self._session.drive(self._drain())
+
+    async def _drain(self) -> None:
+        older_receipt = self._receipts[0] if len(self._receipts) == 2 else None
+        for promise in filter(None, (older_receipt, self._session.outbox.room)):
+            if promise.answer is None:
+                await self._session.transport.wait(promise, None)
+        self._queue.check_alive()
+
+
+def priority_number(priority: Priority) -> int:
+    """As in CUDA, a lower number runs sooner."""
+    number = _NAMED_PRIORITIES.get(priority) if isinstance(priority, str) else priority
+    if not isinstance(number, int | np.integer) or not -(2**31) <= number < 2**31:
+        raise InvalidArgument(
+            f"a priority is 'lowest', 'default', 'highest' or a 32-bit integer, not {priority!r}",
+            "BAD_PRIORITY",
+        )
+    return int(number)
+
+
+def _check_type(value: object, kinds: type | tuple[type, ...], method: str) -> None:
+    if not isinstance(value, kinds):
+        names = " or ".join(k.__name__ for k in (kinds if isinstance(kinds, tuple) else [kinds]))
+        raise InvalidArgument(f"{method} takes {names}, not {type(value).__name__}", "BAD_TYPE")

@@ -1,0 +1,62 @@
+"""The names that `import deviced` offers."""
+
+from deviced.common.device_name import DeviceName
+from deviced.common.errors import (
+    AlreadyExists,
+    Cancelled,
+    DeadlineExceeded,
+    DeviceLost,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    LeaseExpired,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    StateLost,
+    Unauthenticated,
+    Unavailable,
+)
+from deviced.common.ops import Op
+from deviced.common.spec import Spec
+from deviced.local import local_server
+from deviced.objects.array import Array
+from deviced.objects.client import Client, connect
+from deviced.objects.container import Container
+from deviced.objects.event import Event
+from deviced.objects.executor import Executor
+from deviced.objects.primitive import Primitive
+from deviced.objects.primitive_cache import PrimitiveCache
+from deviced.objects.records import Device
+from deviced.objects.stream import Stream
+
+__all__ = [
+    "AlreadyExists",
+    "Array",
+    "Cancelled",
+    "Client",
+    "Container",
+    "DeadlineExceeded",
+    "Device",
+    "DeviceLost",
+    "DeviceName",
+    "Error",
+    "Event",
+    "Executor",
+    "FailedPrecondition",
+    "InvalidArgument",
+    "LeaseExpired",
+    "NotFound",
+    "Op",
+    "PermissionDenied",
+    "Primitive",
+    "PrimitiveCache",
+    "ResourceExhausted",
+    "Spec",
+    "StateLost",
+    "Stream",
+    "Unauthenticated",
+    "Unavailable",
+    "connect",
+    "local_server",
+]

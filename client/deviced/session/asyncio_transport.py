@@ -1,0 +1,142 @@
+"""Waits by suspending the calling task, over grpc.aio."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from deviced.common.errors import Error
+from deviced.session.endpoint import Endpoint
+from deviced.session.outbox import FREE_DELAY_SECONDS
+from deviced.session.promise import Promise
+from deviced.session.transport import Responses, Transport
+from deviced.v1.queue_pb2 import AttachRequest
+
+T = TypeVar("T")
+
+
+class AsyncioTransport(Transport):
+    """Waiting belongs to the loop that connected. Any thread may queue."""
+
+    blocks = False
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint, grpc.aio)
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._has_work = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def drive(self, steps: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        return steps
+
+    def start(self, steps: Coroutine[Any, Any, None]) -> None:
+        async def quietly() -> None:
+            # The server fails the stream too, which is where the caller looks.
+            with contextlib.suppress(Error):
+                await steps
+
+        self._on_loop(lambda: self._spawn(quietly()))
+
+    async def call(self, method: Callable[..., Any], request: Any, **options: Any) -> Any:
+        try:
+            return await method(request, metadata=self._metadata, **options)
+        except grpc.RpcError as failure:
+            raise self.endpoint.explain(failure) from None
+
+    @contextlib.contextmanager
+    def responses(
+        self, method: Any, request: Any, timeout: float | None
+    ) -> Iterator[Responses[Any]]:
+        call = method(request, metadata=self._metadata, timeout=timeout)
+
+        async def read() -> Any:
+            try:
+                response = await call.read()
+            except grpc.RpcError as failure:
+                raise self.endpoint.explain(failure) from None
+            return None if response is grpc.aio.EOF else response
+
+        try:
+            yield read
+        finally:
+            call.cancel()
+
+    async def wait(self, promise: Promise, timeout: float | None) -> None:
+        woken = self._loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        promise.wakers.append(wake)
+        if promise.answer is not None:
+            return
+        timer = None if timeout is None else self._loop.call_later(timeout, wake)
+        try:
+            await woken
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def attach(self, lease_id: str) -> None:
+        call: Any = self.stubs.queue.Attach(None, metadata=self._metadata)  # type: ignore[arg-type]
+        self._spawn(self._send(call, lease_id))
+        self._spawn(self._receive(call))
+
+    def wake(self) -> None:
+        self._on_loop(self._has_work.set)
+
+    def flush_later(self) -> None:
+        self._soon(lambda: self._loop.call_later(FREE_DELAY_SECONDS, self.outbox.flush))
+
+    def hang_up(self) -> None:
+        self._soon(self._cancel_tasks)
+
+    async def close(self) -> None:
+        self._cancel_tasks()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.channel.close()
+
+    async def _send(self, call: Any, lease_id: str) -> None:
+        # `_receive` hears why a write failed.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await call.write(AttachRequest(lease_id=lease_id))
+            while True:
+                await self._has_work.wait()
+                self._has_work.clear()
+                while request := self.outbox.take():
+                    await call.write(request)
+
+    async def _receive(self, call: Any) -> None:
+        failure = None
+        try:
+            while (response := await call.read()) is not grpc.aio.EOF:
+                self.outbox.receive(response)
+        except grpc.RpcError as cause:
+            failure = cause
+        finally:
+            self._detached(failure)
+            self.hang_up()
+
+    def _spawn(self, steps: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(steps)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _on_loop(self, action: Callable[[], object]) -> None:
+        if threading.get_ident() == self._thread:
+            action()
+        else:
+            self._soon(action)
+
+    def _soon(self, action: Callable[[], object]) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(action)

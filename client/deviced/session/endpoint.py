@@ -1,0 +1,106 @@
+"""Where a server is, and how to be let in."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from deviced.common.address import (
+    KEEPALIVE_OPTIONS,
+    Address,
+    TcpAddress,
+    default_address,
+    parse_address,
+)
+from deviced.common.errors import Error, InvalidArgument, Unavailable
+from deviced.common.status import from_status
+from deviced.v1 import (
+    array_pb2_grpc,
+    container_pb2_grpc,
+    device_pb2_grpc,
+    event_pb2_grpc,
+    executor_pb2_grpc,
+    lease_pb2_grpc,
+    primitive_pb2_grpc,
+    queue_pb2_grpc,
+    server_pb2_grpc,
+    stream_pb2_grpc,
+)
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # A connection of its own, which ends when this client does.
+    ("grpc.use_local_subchannel_pool", 1),
+    # A command must never be sent twice, and gRPC would buffer each one in case.
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    token: str = field(repr=False)
+    ca: bytes | None = field(repr=False)
+
+    @classmethod
+    def resolve(
+        cls, address: str | None, token: str | None, ca: str | os.PathLike[str] | bytes | None
+    ) -> Self:
+        """Takes what is not given from DEVICED_ADDRESS, DEVICED_TOKEN and DEVICED_CA."""
+        address = address or os.environ.get("DEVICED_ADDRESS")
+        token = (token or os.environ.get("DEVICED_TOKEN", "")).strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgument("a token is made of printable ASCII characters", "BAD_TOKEN")
+        ca = ca or os.environ.get("DEVICED_CA") or None
+        if ca is not None and not isinstance(ca, bytes):
+            try:
+                ca = Path(ca).expanduser().read_bytes()
+            except OSError as cause:
+                raise InvalidArgument(
+                    f"cannot read the CA certificate: {cause}", "BAD_CA"
+                ) from None
+        return cls(parse_address(address) if address else default_address(), token, ca)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...] | None:
+        is_needed = self.token and isinstance(self.address, TcpAddress)
+        return (("authorization", f"Bearer {self.token}"),) if is_needed else None
+
+    def open_channel(self, api: Any) -> Any:
+        """`api` is `grpc` or `grpc.aio`. Beyond loopback a token never travels in the clear."""
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not self.address.is_local))]
+        if isinstance(self.address, TcpAddress):
+            options += KEEPALIVE_OPTIONS
+            if self.ca or not self.address.is_local:
+                credentials = grpc.ssl_channel_credentials(self.ca)
+                return api.secure_channel(self.address.target, credentials, options)
+        return api.insecure_channel(self.address.target, options)
+
+    def explain(self, failure: grpc.RpcError) -> Error:
+        error = from_status(failure)
+        return self.unreachable(str(error)) if error.reason == "UNAVAILABLE" else error
+
+    def unreachable(self, detail: str) -> Error:
+        hint = "start one with `deviced-server`, or point DEVICED_ADDRESS at one that is running"
+        if isinstance(self.address, TcpAddress):
+            hint += "; if it uses TLS, give its CA certificate in DEVICED_CA"
+        cause = detail.rpartition("last error: ")[2]
+        return Unavailable(f"no deviced server answers at {self.address}: {hint} ({cause})")
+
+
+class Stubs:
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.arrays = array_pb2_grpc.ArrayServiceStub(channel)
+        self.containers = container_pb2_grpc.ContainerServiceStub(channel)
+        self.devices = device_pb2_grpc.DeviceServiceStub(channel)
+        self.events = event_pb2_grpc.EventServiceStub(channel)
+        self.executors = executor_pb2_grpc.ExecutorServiceStub(channel)
+        self.leases = lease_pb2_grpc.LeaseServiceStub(channel)
+        self.primitives = primitive_pb2_grpc.PrimitiveServiceStub(channel)
+        self.queue = queue_pb2_grpc.QueueServiceStub(channel)
+        self.server = server_pb2_grpc.ServerServiceStub(channel)
+        self.streams = stream_pb2_grpc.StreamServiceStub(channel)

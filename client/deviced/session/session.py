@@ -1,0 +1,137 @@
+"""One lease on one server. Every object that a client hands out keeps it alive."""
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from deviced.common import limits
+from deviced.common.errors import DeadlineExceeded, Error, FailedPrecondition
+from deviced.session.promise import Promise
+from deviced.session.transport import Responses, Transport, timed_out
+from deviced.v1 import error_pb2, lease_pb2
+from deviced.v1.queue_pb2 import Answer
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 20
+_CLOSE_SECONDS = 5
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_inherited: "list[Session]" = []
+
+
+class Session:
+    def __init__(self, transport: Transport, lease: lease_pb2.CreateLeaseResponse) -> None:
+        self.transport = transport
+        self.stubs = transport.stubs
+        self.outbox = transport.outbox
+        self.drive = transport.drive
+        self.lease_id = lease.lease_id
+        self.client_id = lease.client_id
+        self.new_handle = itertools.count(1).__next__
+        self._refusal: error_pb2.Error | None = None  # Set once no call may be made.
+        self._hang_up = weakref.finalize(self, transport.hang_up)
+        _sessions.add(self)
+
+    @classmethod
+    async def open(
+        cls, transport: Transport, name: str | None, wait: float, lease_timeout: float | None
+    ) -> Self:
+        try:
+            name = Path(sys.argv[0]).name if name is None else name
+            limits.check_name("a client's name", name)
+            lease = await transport.call(
+                transport.stubs.leases.CreateLease,
+                lease_pb2.CreateLeaseRequest(
+                    name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0
+                ),
+                wait_for_ready=wait > 0,
+                timeout=min(wait, limits.MAX_LEASE_SECONDS) if wait > 0 else _CONNECT_SECONDS,
+            )
+            session = cls(transport, lease)
+            transport.attach(lease.lease_id)
+            await session.answer(transport.outbox.attached, _CONNECT_SECONDS)
+        except BaseException as failure:
+            await transport.close()
+            if isinstance(failure, DeadlineExceeded):
+                raise transport.endpoint.unreachable(str(failure)) from None
+            raise
+        return session
+
+    @property
+    def is_open(self) -> bool:
+        return self.outbox.failure is None
+
+    async def call(self, method: Callable[..., T], request: Any) -> T:
+        self._check_usable()
+        try:
+            return await self.transport.call(method, request)
+        except Error:
+            self._check_usable()  # Closing the client is what ended the call.
+            raise
+
+    def responses(
+        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any, timeout: float | None
+    ) -> AbstractContextManager[Responses[T]]:
+        self._check_usable()
+        return self.transport.responses(method, request, timeout)
+
+    async def pages(self, method: Callable[..., T], request: Any) -> list[T]:
+        pages: list[Any] = [await self.call(method, request)]
+        while pages[-1].next_page_token:
+            request.page_token = pages[-1].next_page_token
+            pages.append(await self.call(method, request))
+        return pages
+
+    async def answer(self, promise: Promise, timeout: float | None = None) -> Answer:
+        await self.transport.wait(promise, timeout)
+        if promise.answer is None:
+            raise timed_out(timeout)
+        if promise.answer.HasField("error"):
+            raise Error.from_proto(promise.answer.error)
+        return promise.answer
+
+    async def close(self) -> None:
+        if self._refusal is not None:
+            return
+        self._refuse(FailedPrecondition("the client has been closed", "CLOSED"))
+        try:
+            with contextlib.suppress(Error):  # Then the lease has ended already, or soon will.
+                request = lease_pb2.CloseLeaseRequest(lease_id=self.lease_id)
+                await self.transport.call(
+                    self.stubs.leases.CloseLease, request, timeout=_CLOSE_SECONDS
+                )
+        finally:
+            await self.transport.close()
+
+    def _check_usable(self) -> None:
+        if self._refusal is not None:
+            raise Error.from_proto(self._refusal)
+
+    def _refuse(self, error: Error) -> None:
+        self._refusal = error.to_proto()
+        self._hang_up.detach()
+        self.outbox.fail(error)
+
+
+def _disown_sessions() -> None:
+    """In a forked child, the parent's connections must be neither used nor closed."""
+    for session in _sessions:
+        session.outbox.lock = threading.Lock()  # Its holder may not exist here.
+        session._refuse(
+            FailedPrecondition("this client was made before a fork; connect again here", "FORKED")
+        )
+        _inherited.append(session)
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_disown_sessions)
