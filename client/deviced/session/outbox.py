@@ -15,7 +15,7 @@ from deviced.common.ops import Op
 from deviced.common.values import Scalar, pack_scalar
 from deviced.session.promise import Promise
 from deviced.v1 import error_pb2
-from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse, Batch, Command, Query
+from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse, Command, Query
 
 FREE_DELAY_SECONDS = 0.02
 
@@ -23,6 +23,7 @@ FREE_DELAY_SECONDS = 0.02
 _BATCH_WEIGHT = 1 * limits.MIB
 _UNSENT_WEIGHT = 8 * limits.MIB
 _FREE_WEIGHT = 10
+_FULL_OF_FREES = limits.MAX_BATCH_FREES * _FREE_WEIGHT
 
 
 class Sender(Protocol):
@@ -46,7 +47,7 @@ class Outbox:
         self.failure: error_pb2.Error | None = None
         self._queues: dict[int, Queue] = {}
         self._sequence = 0
-        self._sealed: deque[tuple[Batch, int]] = deque()
+        self._sealed: deque[tuple[AttachRequest, int]] = deque()
         self._sealed_weight = 0
         self._awaited: dict[int, Promise] = {}
 
@@ -75,31 +76,31 @@ class Outbox:
             if not self._sealed:
                 self.sender_is_awake = False
                 return None
-            batches, total = [], 0
+            request, total = self._sealed.popleft()
             while self._sealed and total < _BATCH_WEIGHT:
-                batch, weight = self._sealed.popleft()
-                batches.append(batch)
+                more, weight = self._sealed.popleft()
+                request.MergeFrom(more)
                 total += weight
             self._sealed_weight -= total
             if self.room is not None and self._sealed_weight < _UNSENT_WEIGHT:
                 self.room.fulfil(Answer())
                 self.room = None
-        return AttachRequest(batches=batches)
+        return request
 
     def seal(self, queue: "Queue", promise: Promise | None = None) -> int:
         """Numbers the queue's open batch, and returns that number. It needs the lock."""
-        batch, weight = queue.close_batch()
-        batch.sequence = self._sequence = self._sequence + 1
-        self._sealed.append((batch, weight))
+        sequence = self._sequence = self._sequence + 1
+        request, weight = queue.close_batch(sequence)
+        self._sealed.append((request, weight))
         self._sealed_weight += weight
         if promise is not None:
-            self._awaited[batch.sequence] = promise
+            self._awaited[sequence] = promise
         if self.room is None and self._sealed_weight >= _UNSENT_WEIGHT:
             self.room = Promise()
         self.wake_sender()
-        if len(batch.frees) == limits.MAX_BATCH_FREES:
+        if weight >= _FULL_OF_FREES and queue.frees:
             self.seal(queue)
-        return batch.sequence
+        return sequence
 
     def wake_sender(self) -> None:
         if not self.sender_is_awake:
@@ -108,7 +109,7 @@ class Outbox:
 
     def receive(self, response: AttachResponse) -> None:
         self.attached.fulfil(_NOTHING)
-        for notice in response.notices:
+        for notice in response.notices[:]:
             match notice.WhichOneof("kind"):
                 case "answer":
                     if promise := self._awaited.pop(notice.answer.sequence, None):
@@ -225,18 +226,22 @@ class Queue:
                 self._outbox.flush_is_planned = True
                 self._outbox.sender.flush_later()
 
-    def close_batch(self) -> tuple[Batch, int]:
+    def close_batch(self, sequence: int) -> tuple[AttachRequest, int]:
         """Under the lock, every command that names a freed handle is in this batch or before it."""
-        batch, weight = self._batch, self.weight
+        request, batch, weight = self._request, self._batch, self.weight
         self._open_batch()
+        batch.sequence = sequence
         count = min(len(self.frees), limits.MAX_BATCH_FREES)
         if count:
             batch.frees.extend([self.frees.popleft() for _ in range(count)])
-        return batch, weight + limits.COMMAND_WEIGHT + count * _FREE_WEIGHT
+        return request, weight + limits.COMMAND_WEIGHT + count * _FREE_WEIGHT
 
     def _open_batch(self) -> None:
         self.weight = 0
-        self._batch = Batch(executor_id=self.executor_id)
+        # Made inside a request, because protobuf would copy it into one.
+        self._request = AttachRequest()
+        self._batch = self._request.batches.add()
+        self._batch.executor_id = self.executor_id
         self._commands = self._batch.commands
         self._primitives: dict[bytes | int, int] = {}
 
@@ -249,7 +254,7 @@ class Queue:
         if isinstance(primitive, int):
             self._batch.primitives.add(held=primitive)
         else:
-            self._batch.primitives.add(primitive_descriptor=primitive.proto)
+            self._batch.primitives.add().primitive_descriptor.MergeFromString(primitive.key)
             self.weight += len(primitive.key)
         return len(self._batch.primitives) - 1
 

@@ -73,7 +73,7 @@ Global___CacheStatus: _TypeAlias = CacheStatus  # noqa: Y015
 
 @_typing.final
 class PrimitiveDescriptor(_message.Message):
-    """Says what to build. The cache's key is the executor and a digest of this message."""
+    """Says what to build. The cache's key is the executor and this message's canonical bytes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -57,7 +57,8 @@ class QueueServiceServicer(object):
 
     def Enqueue(self, request, context):
         """Submits one batch, and returns when it has been accepted and its query answered. If a command
-        is rejected, the call fails with the first such error; the other commands still count.
+        is rejected, the call fails with the first such error; the other commands still count. A lease
+        that is attached sends its batches there, and not here.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,8 @@ class QueueServiceStub:
     def __new__(cls, channel: _aio.Channel) -> QueueServiceAsyncStub: ...
     Enqueue: _grpc.UnaryUnaryMultiCallable[_queue_pb2.EnqueueRequest, _queue_pb2.EnqueueResponse]
     """Submits one batch, and returns when it has been accepted and its query answered. If a command
-    is rejected, the call fails with the first such error; the other commands still count.
+    is rejected, the call fails with the first such error; the other commands still count. A lease
+    that is attached sends its batches there, and not here.
     """
     Attach: _grpc.StreamStreamMultiCallable[_queue_pb2.AttachRequest, _queue_pb2.AttachResponse]
     """Submits batches without waiting for replies, and keeps the lease alive. The first response is
@@ -56,7 +57,8 @@ class QueueServiceAsyncStub(QueueServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Enqueue: _aio.UnaryUnaryMultiCallable[_queue_pb2.EnqueueRequest, _queue_pb2.EnqueueResponse]  # type: ignore[assignment]
     """Submits one batch, and returns when it has been accepted and its query answered. If a command
-    is rejected, the call fails with the first such error; the other commands still count.
+    is rejected, the call fails with the first such error; the other commands still count. A lease
+    that is attached sends its batches there, and not here.
     """
     Attach: _aio.StreamStreamMultiCallable[_queue_pb2.AttachRequest, _queue_pb2.AttachResponse]  # type: ignore[assignment]
     """Submits batches without waiting for replies, and keeps the lease alive. The first response is
@@ -77,7 +79,8 @@ class QueueServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_queue_pb2.EnqueueResponse, _abc.Awaitable[_queue_pb2.EnqueueResponse]]:
         """Submits one batch, and returns when it has been accepted and its query answered. If a command
-        is rejected, the call fails with the first such error; the other commands still count.
+        is rejected, the call fails with the first such error; the other commands still count. A lease
+        that is attached sends its batches there, and not here.
         """
 
     @_abc_1.abstractmethod

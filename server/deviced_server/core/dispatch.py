@@ -10,15 +10,15 @@ from functools import partial
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, Error, FailedPrecondition, NotFound
 from deviced.v1.primitive_pb2 import PrimitiveDescriptor
-from deviced.v1.queue_pb2 import Answer, Batch, Copy, Notice, Rejection
+from deviced.v1.queue_pb2 import Answer, Batch, Notice, PrimitiveReference, Rejection
 from deviced_server.core import transfers
 from deviced_server.core.lease import Lease
 from deviced_server.core.mailbox import Mailbox
-from deviced_server.core.primitive_cache import Primitive
 from deviced_server.core.runtime import Runtime
 from deviced_server.core.tenancy import Tenancy
-from deviced_server.executor.link import OnReply, PendingReply
-from deviced_server.executor.link_pb2 import Call, Reply, Submit
+from deviced_server.executor.frames import ATTACHED_BATCH, CONFIRMED_BATCH
+from deviced_server.executor.link import OnReply, PendingReply, Pin
+from deviced_server.executor.link_pb2 import Reply
 
 
 class Dispatcher:
@@ -28,15 +28,12 @@ class Dispatcher:
 
     async def enqueue(self, lease: Lease, batch: Batch) -> Answer:
         """Returns the query's answer, or raises the batch's first error."""
-        weight = _answer_weight(batch)
+        lease.check_detached()
         async with lease.submitting:
-            await _take_turn(lease, batch)
-            lease.backlog.add_reply_bytes(weight)
-            try:
-                await self._forward(lease, batch, pending := PendingReply(), confirm=True)
-            except BaseException:
-                lease.backlog.add_reply_bytes(-weight)
-                raise
+            await lease.backlog.has_room.wait()
+            _check_sequence(lease, batch)
+            await self._forward(lease, batch, CONFIRMED_BATCH, pending := PendingReply())
+        lease.backlog.add_reply_bytes(weight := _answer_weight(batch))
         try:
             answer = (await pending).answer
         finally:
@@ -45,80 +42,85 @@ class Dispatcher:
         return answer
 
     async def post(self, lease: Lease, batch: Batch, mailbox: Mailbox) -> None:
-        """Returns once the batch is on its way. Its answer and its errors go to the mailbox."""
-        async with lease.submitting:
-            await _take_turn(lease, batch)
-            on_reply = None
-            if batch.HasField("query"):
-                mailbox.promise(weight := _answer_weight(batch))
-                on_reply = partial(_answer, mailbox, batch.sequence, weight)
-            try:
-                await self._forward(lease, batch, on_reply, confirm=False)
-            except Error as error:
-                rejection = Rejection(sequence=batch.sequence, error=error.to_proto())
-                mailbox.post(Notice(rejection=rejection))
-                if on_reply is not None:
-                    on_reply(Reply(error=rejection.error), b"")
+        """Returns once the batch is on its way. Its answer and its errors go to the mailbox.
+
+        The caller holds `lease.submitting`.
+        """
+        if not lease.backlog.has_room.is_set():
+            await lease.backlog.has_room.wait()
+        _check_sequence(lease, batch)
+        on_reply = None
+        if batch.HasField("query"):
+            mailbox.promise(weight := _answer_weight(batch))
+            on_reply = partial(mailbox.answer, batch.sequence, weight)
+        try:
+            await self._forward(lease, batch, ATTACHED_BATCH, on_reply)
+        except Error as error:
+            rejection = Rejection(sequence=batch.sequence, error=error.to_proto())
+            mailbox.post(Notice(rejection=rejection))
+            if on_reply is not None:
+                on_reply(Reply(error=rejection.error), b"")
 
     async def _forward(
-        self, lease: Lease, batch: Batch, on_reply: OnReply | None, *, confirm: bool
+        self, lease: Lease, batch: Batch, kind: int, on_reply: OnReply | None
     ) -> None:
         """A batch that is refused still uses up its number. One that is cancelled does not."""
         try:
+            references, frees = batch.primitives, batch.frees
             limits.check_count("commands", len(batch.commands), limits.MAX_BATCH_COMMANDS)
-            limits.check_count("primitives", len(batch.primitives), limits.MAX_BATCH_COMMANDS)
-            limits.check_count("frees", len(batch.frees), limits.MAX_BATCH_FREES)
-            tenancy = Tenancy(lease, self._runtime.executor(batch.executor_id))
-            await tenancy.executor.link.drain()
-            call = Call(submit=Submit(batch=batch, confirm=confirm))
+            limits.check_count("primitives", len(references), limits.MAX_BATCH_COMMANDS)
+            limits.check_count("frees", len(frees), limits.MAX_BATCH_FREES)
+            tenancy = lease.tenancy(self._runtime.executor(batch.executor_id))
+            if not tenancy.executor.link.writable.is_set():
+                await tenancy.executor.link.writable.wait()
             # The list keeps each primitive alive until the batch is sent, evicted or not.
-            primitives = await self._resolve(tenancy, batch)
-            for index, primitive in enumerate(primitives):
-                if isinstance(primitive, Error):
-                    call.submit.primitive_errors[index].CopyFrom(primitive.to_proto())
-                call.submit.primitives.append(
-                    0 if isinstance(primitive, Error) else primitive.pin.number
-                )
+            pins = [self._find(tenancy, each) for each in references[:]]
+            if None in pins:
+                await self._build_missing(tenancy, batch, pins)
+            numbers = [pin.number for pin in pins if pin]
             if on_reply is not None and batch.query.HasField("copy"):
-                self._send_with_copy(tenancy, call, batch.query.copy, on_reply)
+                self._send_with_copy(tenancy, batch, numbers, kind, on_reply)
             else:
-                tenancy.send(call, on_reply)
-            if held := tenancy.primitives:
-                for handle in batch.frees[:]:
-                    held.pop(handle, None)
+                tenancy.send_batch(batch, numbers, kind, on_reply)
+            if tenancy.primitives:
+                for handle in frees[:]:
+                    tenancy.primitives.pop(handle, None)
         except Error:
             lease.advance()
             raise
         lease.advance()
 
-    async def _resolve(self, tenancy: Tenancy, batch: Batch) -> list[Primitive | Error]:
-        cache, executor = self._runtime.primitives, tenancy.executor
+    def _find(self, tenancy: Tenancy, reference: PrimitiveReference) -> Pin | None:
+        """Returns None on a cache miss."""
+        if handle := reference.held:
+            if handle in tenancy.primitives:
+                return tenancy.primitives[handle].pin
+            message = f"this lease holds no primitive {handle} on this executor"
+            return tenancy.executor.pin_failure(NotFound(message, "UNKNOWN_HANDLE"))
+        cached = self._runtime.primitives.find(tenancy.executor, reference.primitive_descriptor)
+        return None if cached is None else cached.pin
+
+    async def _build_missing(self, tenancy: Tenancy, batch: Batch, pins: list[Pin | None]) -> None:
+        """A failed build fails only the commands that run it."""
+        executor = tenancy.executor
 
         async def build(index: int, descriptor: PrimitiveDescriptor) -> None:
             try:
-                resolved[index], _ = await cache.get_or_create(executor, descriptor)
+                primitive, _ = await self._runtime.primitives.get_or_create(executor, descriptor)
+                pins[index] = primitive.pin
             except Error as error:
-                resolved[index] = error
+                pins[index] = executor.pin_failure(error)
 
-        resolved: dict[int, Primitive | Error] = {}
-        builds = []
-        for index, reference in enumerate(batch.primitives):
-            if reference.HasField("held"):
-                resolved[index] = tenancy.primitives.get(reference.held) or NotFound(
-                    f"this lease holds no primitive {reference.held} on this executor",
-                    "UNKNOWN_HANDLE",
-                )
-            elif cached := cache.find(executor, reference.primitive_descriptor):
-                resolved[index] = cached
-            else:
-                builds.append((index, reference.primitive_descriptor))
-        if builds:
-            await asyncio.gather(*(build(*each) for each in builds))
-        return [resolved[index] for index in range(len(resolved))]
+        missing = (index for index, pin in enumerate(pins) if pin is None)
+        await asyncio.gather(*(build(i, batch.primitives[i].primitive_descriptor) for i in missing))
 
-    def _send_with_copy(self, tenancy: Tenancy, call: Call, copy: Copy, on_reply: OnReply) -> None:
+    def _send_with_copy(
+        self, tenancy: Tenancy, batch: Batch, pins: list[int], kind: int, on_reply: OnReply
+    ) -> None:
+        copy = batch.query.copy
+
         def open_reader() -> transfers.Reader:
-            source = Tenancy(tenancy.lease, self._runtime.executor(copy.source_executor_id))
+            source = tenancy.lease.tenancy(self._runtime.executor(copy.source_executor_id))
             return transfers.Reader(source, copy.source_array)
 
         async def finish(accepted: PendingReply, copying: Awaitable[None]) -> None:
@@ -127,36 +129,28 @@ class Dispatcher:
             on_reply(Reply(error=next(errors, None)), b"")
 
         # The frees come last, as they may name the source.
-        frees = Batch(frees=call.submit.batch.frees)
-        call.submit.batch.ClearField("frees")
-        accepted = tenancy.ask(call)
+        commands = Batch(sequence=batch.sequence, commands=batch.commands)
+        tenancy.send_batch(commands, pins, kind, accepted := PendingReply())
         copying = transfers.copy(transfers.Writer(tenancy, copy.array), open_reader)
-        tenancy.send(Call(submit=Submit(batch=frees)))
+        tenancy.send_batch(Batch(frees=batch.frees), [], kind, None)
         task = asyncio.create_task(finish(accepted, copying))
         self._copies.add(task)
         task.add_done_callback(self._copies.discard)
 
 
-async def _take_turn(lease: Lease, batch: Batch) -> None:
-    """Checks or fills in the batch's number, and waits for room in the backlog."""
+def _check_sequence(lease: Lease, batch: Batch) -> None:
+    """Fills in a number that was left out."""
     expected = lease.sequence + 1
-    batch.sequence = batch.sequence or expected
-    if batch.sequence != expected:
-        kind = AlreadyExists if batch.sequence < expected else FailedPrecondition
-        raise kind(f"batch {batch.sequence} came where {expected} was due", "BAD_SEQUENCE")
-    await lease.backlog.has_room.wait()
+    if (given := batch.sequence) == 0:
+        batch.sequence = expected
+    elif given != expected:
+        kind = AlreadyExists if given < expected else FailedPrecondition
+        raise kind(f"batch {given} came where {expected} was due", "BAD_SEQUENCE")
 
 
 def _answer_weight(batch: Batch) -> int:
-    if not batch.query.HasField("read"):
-        return limits.COMMAND_WEIGHT
-    most = batch.query.read.max_bytes or limits.MAX_CHUNK_BYTES
-    return limits.COMMAND_WEIGHT + min(most, limits.MAX_CHUNK_BYTES)
-
-
-def _answer(mailbox: Mailbox, sequence: int, weight: int, reply: Reply, _: bytes) -> None:
-    notice = Notice(answer=reply.answer)
-    notice.answer.sequence = sequence
-    if reply.HasField("error"):
-        notice.answer.error.CopyFrom(reply.error)
-    mailbox.fulfil(notice, weight)
+    read = batch.query.read
+    most = (
+        min(read.max_bytes or limits.MAX_CHUNK_BYTES, limits.MAX_CHUNK_BYTES) if read.array else 0
+    )
+    return limits.COMMAND_WEIGHT + most

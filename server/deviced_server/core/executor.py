@@ -1,10 +1,11 @@
 """An open executor, as the server sees it."""
 
+from deviced.common.errors import Error
 from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
 from deviced_server.core.containers import Containers
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.executor import link_pb2
-from deviced_server.executor.link import Link
+from deviced_server.executor.link import Link, Pin
 
 
 class Executor:
@@ -27,6 +28,13 @@ class Executor:
             size_bytes=built.size_bytes,
         )
         return Primitive(info, pin)
+
+    def pin_failure(self, error: Error) -> Pin:
+        """Returns a stand-in for a primitive, which fails the commands that run it."""
+        pin = self.link.new_pin()
+        failure = link_pb2.PinnedFailure(pin=pin.number, error=error.to_proto())
+        self.link.send(link_pb2.Call(pin_failure=failure))
+        return pin
 
     async def stats(self, *, by_client: bool = False) -> link_pb2.Stats:
         return (await self.link.ask(link_pb2.Call(get_stats=by_client))).stats

@@ -11,7 +11,7 @@ from deviced.v1 import error_pb2, lease_pb2, queue_pb2
 from deviced_server.core.backlog import Backlog
 from deviced_server.core.executor import Executor
 from deviced_server.core.mailbox import Mailbox
-from deviced_server.core.primitive_cache import Primitive
+from deviced_server.core.tenancy import Tenancy
 from deviced_server.executor.link_pb2 import Call
 
 UNIX_PEER = "unix"
@@ -33,8 +33,7 @@ class Lease:
         self.submitting = asyncio.Lock()
         self.backlog = Backlog()
         self.mailbox: Mailbox | None = None
-        # The executors that it has used, each with the primitives that it holds there by handle.
-        self.holdings: dict[Executor, dict[int, Primitive]] = {}
+        self._tenancies: dict[Executor, Tenancy] = {}
         self._ending: error_pb2.Error | None = None
         self._progress = asyncio.Event()
         self._on_end = on_end
@@ -52,8 +51,20 @@ class Lease:
         if self._ending is not None:
             raise Error.from_proto(self._ending)
 
+    def check_detached(self) -> None:
+        if self.mailbox is not None:
+            raise FailedPrecondition("this lease has an Attach call open", "ALREADY_ATTACHED")
+
+    def tenancy(self, executor: Executor) -> Tenancy:
+        if executor not in self._tenancies:
+            tenancy = Tenancy(self, executor)
+            tenancy.check_alive()
+            self._tenancies[executor] = tenancy
+        return self._tenancies[executor]
+
     def advance(self) -> None:
         self.sequence += 1
+        self.last_used = time.monotonic()
         self._announce_progress()
 
     async def reach(self, sequence: int) -> None:
@@ -73,8 +84,7 @@ class Lease:
 
     @contextlib.contextmanager
     def attach(self) -> Iterator[Mailbox]:
-        if self.mailbox is not None:
-            raise FailedPrecondition("this lease has an Attach call already", "ALREADY_ATTACHED")
+        self.check_detached()
         mailbox = self.mailbox = Mailbox(self.backlog)
         try:
             yield mailbox
@@ -91,7 +101,8 @@ class Lease:
             self.mailbox.post(notice)
 
     def forget_executor(self, executor: Executor) -> None:
-        self.holdings.pop(executor, None)
+        if tenancy := self._tenancies.pop(executor, None):
+            tenancy.primitives.clear()
         self.backlog.set_congested(executor.id, False)
 
     def end(self, cause: str) -> None:
@@ -100,8 +111,8 @@ class Lease:
         self._ending = LeaseExpired(f"the lease has ended: {cause}; connect again").to_proto()
         self._timer.cancel()
         self._on_end(self)
-        for executor in list(self.holdings):
-            executor.link.send(Call(client=self.client.id, end_lease=self._ending))
+        for executor in list(self._tenancies):
+            executor.link.send(Call(end_lease=self._ending), self.client.id)
             self.forget_executor(executor)
         if self.mailbox is not None:
             self.mailbox.fail(Error.from_proto(self._ending))

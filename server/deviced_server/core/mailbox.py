@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from deviced.common import limits
-from deviced.v1.queue_pb2 import AttachResponse, Notice
+from deviced.v1.queue_pb2 import Answer, AttachResponse, Notice
 from deviced_server.core.backlog import Backlog
+from deviced_server.executor.link_pb2 import Reply
 
 # With one more notice, this stays under the 4 MiB that gRPC clients take by default.
 _RESPONSE_BYTES = 2 * limits.MIB
@@ -17,26 +18,28 @@ class Mailbox:
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._notices: deque[tuple[Notice, int]] = deque()
+        self._notices: deque[tuple[bytes, int]] = deque()
         self._promised = 0
         self._stirred = asyncio.Event()
         self._is_closing = False
         self._failure: BaseException | None = None
 
     def promise(self, weight: int) -> None:
-        """Counts a notice that a later `fulfil` will bring."""
+        """Counts a notice that a later `answer` will bring."""
         if self._failure is None:
             self._promised += weight
             self._backlog.add_reply_bytes(weight)
 
-    def fulfil(self, notice: Notice, weight: int) -> None:
-        if self._failure is None:
-            self._notices.append((notice, weight))
-            self._stirred.set()
+    def answer(self, sequence: int, weight: int, reply: Reply, encoded: bytes) -> None:
+        """Brings what was promised. A good answer comes from the executor ready to send."""
+        if not encoded:
+            error = reply.error if reply.HasField("error") else None
+            encoded = _encode(Notice(answer=Answer(sequence=sequence, error=error)))
+        self._add(encoded, weight)
 
     def post(self, notice: Notice) -> None:
         self.promise(limits.COMMAND_WEIGHT)
-        self.fulfil(notice, limits.COMMAND_WEIGHT)
+        self._add(_encode(notice), limits.COMMAND_WEIGHT)
 
     def close(self) -> None:
         """Lets `deliver` return once all that was promised has been sent."""
@@ -50,15 +53,16 @@ class Mailbox:
             self._settle(self._promised)
             self._stirred.set()
 
-    async def deliver(self, send: Callable[[AttachResponse], Awaitable[None]]) -> None:
+    async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        """Sends encoded AttachResponses. Joined end to end, several make one."""
         while self._failure is None:
             if self._notices:
-                response, total = AttachResponse(), 0
+                parts, total = [], 0
                 while self._notices and total < _RESPONSE_BYTES:
                     notice, weight = self._notices.popleft()
-                    response.notices.append(notice)
+                    parts.append(notice)
                     total += weight
-                await send(response)
+                await send(b"".join(parts))
                 self._settle(min(total, self._promised))
             elif self._is_closing and not self._promised:
                 return
@@ -67,6 +71,15 @@ class Mailbox:
                 await self._stirred.wait()
         raise self._failure
 
+    def _add(self, encoded: bytes, weight: int) -> None:
+        if self._failure is None:
+            self._notices.append((encoded, weight))
+            self._stirred.set()
+
     def _settle(self, weight: int) -> None:
         self._promised -= weight
         self._backlog.add_reply_bytes(-weight)
+
+
+def _encode(notice: Notice) -> bytes:
+    return AttachResponse(notices=[notice]).SerializeToString()

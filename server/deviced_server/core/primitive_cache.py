@@ -14,7 +14,7 @@ from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.single_flight import SingleFlight
 from deviced_server.executor.link import Pin
 
-Key = tuple[int, bytes]  # An executor's id, and a descriptor's digest.
+Key = tuple[int, bytes]  # An executor's id, and a descriptor's canonical bytes.
 
 _serials = itertools.count(1)
 
@@ -26,10 +26,15 @@ class Primitive:
     info: pb.Primitive
     pin: Pin
     serial: int = field(default_factory=_serials.__next__)
+    hits: int = 0
 
     @property
     def size_bytes(self) -> int:
         return self.info.size_bytes
+
+    def describe(self) -> pb.Primitive:
+        self.info.hits = self.hits
+        return self.info
 
 
 class Builder(Protocol):
@@ -44,6 +49,7 @@ class PrimitiveCache:
     def __init__(self, capacity: int, byte_capacity: int) -> None:
         self._entries: OrderedDict[Key, Primitive] = OrderedDict()
         self._builds: SingleFlight[Key, Primitive] = SingleFlight()
+        self._hits = 0  # Apart from the rest, as a protobuf field is slow to count in.
         self._stats = pb.PrimitiveCacheStats(capacity=capacity, byte_capacity=byte_capacity)
 
     def __iter__(self) -> Iterator[Primitive]:
@@ -60,7 +66,7 @@ class PrimitiveCache:
 
         async def build() -> Primitive:
             primitive = await executor.build(descriptor)
-            primitive.info.digest = key[1].hex()
+            primitive.info.digest = hashlib.sha256(key[1]).hexdigest()
             self._stats.builds += 1
             self._store(key, primitive)
             return primitive
@@ -85,7 +91,7 @@ class PrimitiveCache:
         return _key(executor, descriptor) in self._entries
 
     def stats(self) -> pb.PrimitiveCacheStats:
-        stats = pb.PrimitiveCacheStats(size=len(self._entries))
+        stats = pb.PrimitiveCacheStats(size=len(self._entries), hits=self._hits)
         stats.MergeFrom(self._stats)
         return stats
 
@@ -108,8 +114,8 @@ class PrimitiveCache:
     def _hit(self, key: Key, primitive: Primitive) -> Primitive:
         if key in self._entries:
             self._entries.move_to_end(key)
-        self._stats.hits += 1
-        primitive.info.hits += 1
+        self._hits += 1
+        primitive.hits += 1
         return primitive
 
     def _store(self, key: Key, primitive: Primitive) -> None:
@@ -135,4 +141,4 @@ def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
     # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
     canonical = descriptor.SerializeToString(deterministic=True)
     limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)
-    return executor.id, hashlib.sha256(canonical).digest()
+    return executor.id, canonical

@@ -60,7 +60,7 @@ class Runtime:
         lease = self.leases.get(scope.lease_id)
         with lease:
             await lease.reach(scope.after)
-            yield Tenancy(lease, self.executor(scope.executor_id))
+            yield lease.tenancy(self.executor(scope.executor_id))
 
     async def executor_in(self, scope: lease_pb2.Scope) -> Executor:
         """Waits for the scope's turn, if it has a lease."""
@@ -104,8 +104,8 @@ class Runtime:
         log.info("opened executor %d on %s, pid %d", executor.id, device.name, link.pid)
         return executor
 
-    def _pass_on(self, executor: Executor, news: Reply) -> None:
-        if lease := self.leases.by_client_id.get(news.client):
+    def _pass_on(self, executor: Executor, client: int, news: Reply) -> None:
+        if lease := self.leases.by_client_id.get(client):
             if news.HasField("congested"):
                 lease.backlog.set_congested(executor.id, news.congested)
                 return

@@ -1,35 +1,41 @@
 """One lease's use of one executor: the only way to reach its handles there."""
 
+from typing import TYPE_CHECKING
+
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
+from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
-from deviced_server.core.lease import Lease
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.executor.link import OnReply, PendingReply, Pin
 from deviced_server.executor.link_pb2 import Binding, Call
 
+if TYPE_CHECKING:
+    from deviced_server.core.lease import Lease
+
 
 class Tenancy:
-    def __init__(self, lease: Lease, executor: Executor) -> None:
+    def __init__(self, lease: "Lease", executor: Executor) -> None:
         self.lease = lease
         self.executor = executor
+        self.primitives: dict[int, Primitive] = {}  # By handle.
+        self._client = lease.client.id
 
-    @property
-    def primitives(self) -> dict[int, Primitive]:
-        """By handle. Raises if either party has gone, as nothing would free what came after."""
+    def check_alive(self) -> None:
+        """Once either party has gone, nothing would free what a call made."""
         self.lease.check_alive()
         self.executor.link.check_alive()
-        return self.lease.holdings.setdefault(self.executor, {})
 
-    def send(self, call: Call, on_reply: OnReply | None = None) -> None:
-        _ = self.primitives
-        call.client = self.lease.client.id
-        self.executor.link.send(call, on_reply)
+    def send_batch(
+        self, batch: Batch, pins: list[int], kind: int, on_reply: OnReply | None
+    ) -> None:
+        self.check_alive()
+        self.executor.link.send_batch(batch, pins, kind, self._client, on_reply)
 
     def ask(self, call: Call) -> PendingReply:
-        self.send(call, pending := PendingReply())
-        return pending
+        self.check_alive()
+        return self.executor.link.ask(call, self._client)
 
     def pin_array(self, handle: int) -> tuple[Pin, PendingReply]:
         """Pins at once, so that no later free can overtake. The reply says that it is complete."""
@@ -37,14 +43,15 @@ class Tenancy:
         return pin, self.ask(Call(pin_array=Binding(pin=pin.number, handle=handle)))
 
     def hold(self, primitive: Primitive, handle: int) -> None:
-        held = self.primitives
+        self.check_alive()
         if handle == 0:
             raise InvalidArgument("a new handle must not be 0", "BAD_HANDLE")
-        if handle in held:
+        if handle in self.primitives:
             raise AlreadyExists(f"handle {handle} is in use", "HANDLE_IN_USE")
-        if len(held) >= limits.MAX_HANDLES:
-            raise ResourceExhausted(f"this lease holds {len(held):,} primitives", "OVER_LIMIT")
-        held[handle] = primitive
+        if len(self.primitives) >= limits.MAX_HANDLES:
+            message = f"this lease holds {len(self.primitives):,} primitives; free some"
+            raise ResourceExhausted(message, "OVER_LIMIT")
+        self.primitives[handle] = primitive
 
     async def bind(self, resource: Resource, handle: int) -> None:
         """Gives the resource a new handle."""

@@ -67,13 +67,12 @@ class Writer:
         array = (await self._room).array
         missing = array.size_bytes
         async for chunk in source(array.spec):
-            self._tenancy.lease.check_alive()
-            self._link.check_alive()
+            self._tenancy.check_alive()
             self._link.send(Call(write_chunk=self._pin.number), payload=chunk)
             missing -= len(chunk)
             if missing < 0:
                 return  # The executor says why.
-            await self._link.drain()
+            await self._link.writable.wait()
 
 
 def copy(writer: Writer, open_reader: Callable[[], Reader]) -> Awaitable[None]:

@@ -1,4 +1,4 @@
-"""An executor process. Its argument is the descriptor of its link to the server."""
+"""An executor process. Its arguments are the descriptors for the server's calls and its replies."""
 
 import contextlib
 import ctypes
@@ -15,13 +15,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve(port: Port) -> None:
-    opening, _ = port.read_call()
-    driver = open_device(opening.open)
+    _, call_id, _, message, _ = port.read_frame()
+    device = link_pb2.Call.FromString(message).open
+    driver = open_device(device)
 
     from deviced_server.executor.service import Service  # Loads NumPy, so only now.
 
-    service = Service(port, driver, opening.open)
-    port.post(link_pb2.Reply(id=opening.id))
+    service = Service(port, driver, device)
+    port.post(link_pb2.Reply(), call_id)
     port.flush()
     service.serve()
 
@@ -32,5 +33,5 @@ if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     logging.basicConfig(format=f"%(asctime)s %(levelname)s executor {os.getpid()}: %(message)s")
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Port(int(sys.argv[1])))
+        serve(Port(*map(int, sys.argv[1:])))
     os._exit(0)

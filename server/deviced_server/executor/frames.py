@@ -1,13 +1,24 @@
-"""The link's framing: two sizes, a message, and raw bytes that protobuf need not copy."""
+"""The link's framing: a header, a protobuf message, and raw bytes that nobody need parse.
+
+Batches and their answers are most of the traffic, so they travel without an envelope.
+"""
 
 import struct
 
-from google.protobuf.message import Message
+# The sizes of the message and of the payload, the kind, the id that pairs a reply with its call
+# (0 for none), and the client id of the lease concerned.
+HEADER = struct.Struct("<IIBQQ")
 
-HEADER = struct.Struct("<II")
+# The message is a Call, or from the executor a Reply.
+PLAIN = 0
+# The message is a Batch, and the payload holds the pins of its primitives as 64-bit integers.
+# The reply is a Reply with the first rejection, or else with the query's answer.
+CONFIRMED_BATCH = 1
+# The same for an attached client. Rejections come as news, and a good answer as an AttachResponse
+# in the reply's payload.
+ATTACHED_BATCH = 2
 
 
-def frame(message: Message, payload_bytes: int = 0) -> bytes:
+def frame(message: bytes, payload_bytes: int, kind: int, call_id: int, client: int) -> bytes:
     """Returns all of a frame but its payload."""
-    encoded = message.SerializeToString()
-    return HEADER.pack(len(encoded), payload_bytes) + encoded
+    return HEADER.pack(len(message), payload_bytes, kind, call_id, client) + message

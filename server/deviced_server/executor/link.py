@@ -1,16 +1,19 @@
 """The server's end of its link to one executor process."""
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import subprocess
 import weakref
+from array import array
 from collections.abc import Callable, Generator
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from deviced.common.errors import DeviceLost, Error, Unavailable
 from deviced.v1 import device_pb2, error_pb2
-from deviced_server.executor.frames import HEADER, frame
+from deviced.v1.queue_pb2 import Batch
+from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Call, Reply
 from deviced_server.executor.process import describe_exit, spawn_executor
 
@@ -54,27 +57,31 @@ class Link(asyncio.Protocol):
     def __init__(self, device: str, process: subprocess.Popen[bytes]) -> None:
         self.pid = process.pid
         self.loss: error_pb2.Error | None = None
-        self.on_news: Callable[[Reply], None] = lambda news: None
+        self.on_news: Callable[[int, Reply], None] = lambda client, news: None
         self.on_loss: Callable[[error_pb2.Error], None] = lambda loss: None
         self._device = device
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._awaited: dict[int, OnReply] = {}
-        self._received = bytearray()
-        self._writable = asyncio.Event()
-        self._writable.set()
+        self._parts: list[bytes] = []  # Of a frame that has not come whole.
+        self._missing = 0
+        self.writable = asyncio.Event()  # Clear while the executor is behind with reading.
+        self.writable.set()
         self._reaped = asyncio.Event()
 
     @classmethod
     async def open(cls, device: device_pb2.Device) -> Self:
         """Starts an executor process, and waits until it has opened the device."""
         try:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                link = cls(device.name, spawn_executor(theirs))
-                connection = socket.socket(fileno=ours.detach())
-            await link._loop.create_unix_connection(lambda: link, sock=connection)
+            # A socket for each direction: on a shared one, reading a reply would wake the
+            # executor for nothing.
+            with contextlib.ExitStack() as unused:
+                pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(2)]
+                link = cls(device.name, spawn_executor(*(theirs for _, theirs in pairs)))
+                calls, replies = (socket.socket(fileno=ours.detach()) for ours, _ in pairs)
+            link._transport, _ = await link._loop.create_unix_connection(lambda: link, sock=calls)
+            await link._loop.create_unix_connection(lambda: link, sock=replies)
             timer = link._loop.call_later(_OPENING_SECONDS, link._lose, "took too long to start")
             try:
                 await link.ask(Call(open=device))
@@ -84,26 +91,19 @@ class Link(asyncio.Protocol):
             raise Unavailable(f"cannot open {device.name}: {failure}", "OPEN_FAILED") from None
         return link
 
-    def send(self, call: Call, on_reply: OnReply | None = None, payload: bytes = b"") -> None:
-        if self.loss is not None:
-            if on_reply is not None:
-                on_reply(Reply(error=self.loss), b"")
-            return
-        if on_reply is not None:
-            call.id = next(self._numbers)
-            self._awaited[call.id] = on_reply
-        self._transport.write(frame(call, len(payload)))
-        if payload:
-            self._transport.write(payload)
+    def send(self, call: Call, client: int = 0, payload: bytes = b"") -> None:
+        """Sends a call that has no reply."""
+        self._write(call.SerializeToString(), payload, PLAIN, client, None)
 
-    def ask(self, call: Call) -> PendingReply:
+    def ask(self, call: Call, client: int = 0) -> PendingReply:
         """Sends at once, so the call keeps its place even if the caller awaits it later."""
-        self.send(call, pending := PendingReply())
+        self._write(call.SerializeToString(), b"", PLAIN, client, pending := PendingReply())
         return pending
 
-    async def drain(self) -> None:
-        """Waits while the executor is behind with reading."""
-        await self._writable.wait()
+    def send_batch(
+        self, batch: Batch, pins: list[int], kind: int, client: int, on_reply: OnReply | None
+    ) -> None:
+        self._write(batch.SerializeToString(), array("Q", pins).tobytes(), kind, client, on_reply)
 
     def new_pin(self) -> Pin:
         return Pin(next(self._numbers), self._unpin)
@@ -115,6 +115,21 @@ class Link(asyncio.Protocol):
     async def close(self, cause: str) -> None:
         self._lose(cause)
         await self._reaped.wait()
+
+    def _write(
+        self, message: bytes, payload: bytes, kind: int, client: int, on_reply: OnReply | None
+    ) -> None:
+        if self.loss is not None:
+            if on_reply is not None:
+                on_reply(Reply(error=self.loss), b"")
+            return
+        call_id = 0
+        if on_reply is not None:
+            self._awaited[call_id := next(self._numbers)] = on_reply
+        # With the executor gone, a write fails here before `connection_lost` has said why.
+        if not self._transport.is_closing():
+            head = frame(message, len(payload), kind, call_id, client)
+            self._transport.writelines((head, payload))
 
     def _unpin(self, number: int) -> None:
         if self.loss is None:  # The garbage collector may call this from any thread.
@@ -129,37 +144,44 @@ class Link(asyncio.Protocol):
                 device=self._device,
             ).to_proto()
             self.on_loss(self.loss)
-            self._writable.set()
+            self.writable.set()
             while self._awaited:
                 self._awaited.popitem()[1](Reply(error=self.loss), b"")
 
     # asyncio.Protocol
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= HEADER.size and self.loss is None:
-            message_bytes, payload_bytes = HEADER.unpack_from(received)
-            message_end = HEADER.size + message_bytes
-            if len(received) < message_end + payload_bytes:
-                break
-            with memoryview(received) as view:
-                reply = Reply.FromString(bytes(view[HEADER.size : message_end]))
-                payload = bytes(view[message_end : message_end + payload_bytes])
-            del received[: message_end + payload_bytes]
-            if reply.id:
-                self._awaited.pop(reply.id)(reply, payload)
+        if self._parts:
+            self._parts.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return
+            data = b"".join(self._parts)
+            self._parts.clear()
+        start = 0
+        while start < len(data) and self.loss is None:
+            end = body = start + HEADER.size
+            if end <= len(data):
+                message_bytes, payload_bytes, _, call_id, client = HEADER.unpack_from(data, start)
+                end += message_bytes + payload_bytes
+            if end > len(data):
+                self._parts.append(data[start:])
+                self._missing = end - len(data)
+                return
+            reply = (
+                Reply.FromString(data[body : body + message_bytes]) if message_bytes else Reply()
+            )
+            if call_id:
+                self._awaited.pop(call_id)(reply, data[end - payload_bytes : end])
             else:
-                self.on_news(reply)
+                self.on_news(client, reply)
+            start = end
 
     def pause_writing(self) -> None:
-        self._writable.clear()
+        self.writable.clear()
 
     def resume_writing(self) -> None:
-        self._writable.set()
+        self.writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         # The socket closes last of all when a process ends, so this wait is brief.

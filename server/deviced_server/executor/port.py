@@ -4,46 +4,56 @@ import io
 import socket
 import threading
 from collections import deque
+from typing import NamedTuple
 
-from deviced_server.executor import link_pb2
-from deviced_server.executor.frames import HEADER, frame
+from deviced_server.executor.frames import HEADER, PLAIN, frame
+from deviced_server.executor.link_pb2 import Reply
+
+
+class Caller(NamedTuple):
+    call_id: int
+    client: int
 
 
 class Port:
     """One thread reads; any thread may reply. Raises EOFError once the server has gone."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._reader = io.BufferedReader(io.FileIO(descriptor, closefd=False), 1 << 16)
+    def __init__(self, calls: int, replies: int) -> None:
+        self._reader = io.BufferedReader(io.FileIO(calls), 1 << 16)
+        self._socket = socket.socket(fileno=replies)
         self._unsent: deque[bytes] = deque()
         self._sending = threading.Lock()
 
-    def read_call(self) -> tuple[link_pb2.Call, int]:
-        """Returns the next call and the size of its payload, which the caller must then read."""
-        message_bytes, payload_bytes = HEADER.unpack(self._read(HEADER.size))
-        return link_pb2.Call.FromString(self._read(message_bytes)), payload_bytes
+    def read_frame(self) -> tuple[int, int, int, bytes, int]:
+        """Returns the kind, call id, client, message, and the size of the payload still to read."""
+        message_bytes, payload_bytes, kind, call_id, client = HEADER.unpack(self.read(HEADER.size))
+        return kind, call_id, client, self.read(message_bytes), payload_bytes
 
-    def read_payload(self, into: memoryview) -> None:
-        if self._reader.readinto(into) < len(into):
-            raise EOFError
-
-    def _read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:
         data = self._reader.read(size)
         if len(data) < size:
             raise EOFError
         return data
 
-    def post(self, reply: link_pb2.Reply) -> None:
+    def read_into(self, view: memoryview) -> None:
+        if self._reader.readinto(view) < len(view):
+            raise EOFError
+
+    def post(self, reply: Reply, call_id: int = 0, client: int = 0) -> None:
         """Queues a reply for the next `flush`. It never blocks, so a caller may hold a lock."""
-        self._unsent.append(frame(reply))
+        self._unsent.append(frame(reply.SerializeToString(), 0, PLAIN, call_id, client))
+
+    def post_payload(self, payload: bytes, call_id: int) -> None:
+        self._unsent.append(frame(b"", len(payload), PLAIN, call_id, 0) + payload)
 
     def flush(self) -> None:
-        if self._unsent:
+        while self._unsent:
             with self._sending:
-                frames = [self._unsent.popleft() for _ in range(len(self._unsent))]
-                self._socket.sendall(b"".join(frames))
+                if self._unsent:
+                    self._socket.sendall(self._unsent.popleft())
 
-    def send_payload(self, reply: link_pb2.Reply, payload: memoryview) -> None:
+    def send_payload(self, payload: memoryview, call_id: int) -> None:
+        """Sends at once, straight from an array's memory."""
         with self._sending:
-            self._socket.sendall(frame(reply, len(payload)))
+            self._socket.sendall(frame(b"", len(payload), PLAIN, call_id, 0))
             self._socket.sendall(payload)

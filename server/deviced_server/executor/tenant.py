@@ -92,7 +92,7 @@ class Tenant:
         threshold = limits.MAX_BACKLOG_BYTES * (0.9 if self._congested else 1)
         if self._congested != (self._backlog > threshold):
             self._congested = not self._congested
-            self._port.post(link_pb2.Reply(client=self._client, congested=self._congested))
+            self._port.post(link_pb2.Reply(congested=self._congested), client=self._client)
 
     def report_failure(self, stream: int, error: Failure) -> None:
         if stream:
@@ -100,7 +100,7 @@ class Tenant:
             self.notify(queue_pb2.Notice(stream_failure=failure))
 
     def notify(self, notice: queue_pb2.Notice) -> None:
-        self._port.post(link_pb2.Reply(client=self._client, notice=notice))
+        self._port.post(link_pb2.Reply(notice=notice), client=self._client)
 
     def _run(self, on: int, run: queue_pb2.Run, primitives: Sequence[Primitive | Failure]) -> None:
         handles = self.handles

@@ -72,4 +72,4 @@ class ContainerService:
 def _describe(name: str, resource: Resource) -> pb.Resource:
     if isinstance(resource, PinnedArray):
         return pb.Resource(name=name, array=resource.spec)
-    return pb.Resource(name=name, primitive=resource.info)
+    return pb.Resource(name=name, primitive=resource.describe())

@@ -69,7 +69,11 @@ def _handler(
         return await context.abort(*status)
 
     kind = _HANDLER_KINDS[streams_requests, streams_responses]
-    return kind(handle, response_serializer=GetMessageClass(method.output_type).SerializeToString)
+    return kind(handle, response_serializer=_encode)
+
+
+def _encode(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 class _Requests(AsyncIterator[Message]):

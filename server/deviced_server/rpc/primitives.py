@@ -5,7 +5,6 @@ from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.executor import Executor
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.core.runtime import Runtime
-from deviced_server.core.tenancy import Tenancy
 from deviced_server.rpc.paging import numeric_key, page
 
 
@@ -20,7 +19,7 @@ class PrimitiveService:
         executor = await self._runtime.executor_in(request.scope)
         primitive, status = await self._cache.get_or_create(executor, request.primitive_descriptor)
         self._hold(request, executor, primitive)
-        return pb.GetOrCreatePrimitiveResponse(primitive=primitive.info, cache_status=status)
+        return pb.GetOrCreatePrimitiveResponse(primitive=primitive.describe(), cache_status=status)
 
     async def GetPrimitive(self, request: pb.GetPrimitiveRequest) -> pb.GetPrimitiveResponse:
         executor = await self._runtime.executor_in(request.scope)
@@ -29,7 +28,7 @@ class PrimitiveService:
             message = "the primitive is not cached; get_or_create_primitive builds it"
             raise NotFound(message, "NOT_CACHED")
         self._hold(request, executor, primitive)
-        return pb.GetPrimitiveResponse(primitive=primitive.info)
+        return pb.GetPrimitiveResponse(primitive=primitive.describe())
 
     async def HasPrimitive(self, request: pb.HasPrimitiveRequest) -> pb.HasPrimitiveResponse:
         executor = await self._runtime.executor_in(request.scope)
@@ -38,7 +37,9 @@ class PrimitiveService:
         )
 
     async def ListPrimitives(self, request: pb.ListPrimitivesRequest) -> pb.ListPrimitivesResponse:
-        infos, token = page({numeric_key(each.serial): each.info for each in self._cache}, request)
+        infos, token = page(
+            {numeric_key(each.serial): each.describe() for each in self._cache}, request
+        )
         return pb.ListPrimitivesResponse(primitives=infos, next_page_token=token)
 
     async def GetPrimitiveCacheStats(
@@ -66,4 +67,4 @@ class PrimitiveService:
     ) -> None:
         if request.hold:
             lease = self._runtime.leases.get(request.scope.lease_id)
-            Tenancy(lease, executor).hold(primitive, request.hold)
+            lease.tenancy(executor).hold(primitive, request.hold)

@@ -22,7 +22,7 @@ class QueueService:
             return pb.EnqueueResponse(answer=await self._dispatcher.enqueue(lease, request.batch))
 
     async def Attach(
-        self, requests: AsyncIterator[pb.AttachRequest], send: Send[pb.AttachResponse]
+        self, requests: AsyncIterator[pb.AttachRequest], send: Send[pb.AttachResponse | bytes]
     ) -> None:
         first = await first_of(requests)
         lease = self._leases.get(first.lease_id)
@@ -42,12 +42,13 @@ class QueueService:
         mailbox: Mailbox,
     ) -> None:
         try:
-            while request is not None:
-                limits.check_count("batches", len(request.batches), limits.MAX_REQUEST_BATCHES)
-                with lease:
-                    for batch in request.batches:
+            async with lease.submitting:
+                while request is not None:
+                    batches = request.batches[:]
+                    limits.check_count("batches", len(batches), limits.MAX_REQUEST_BATCHES)
+                    for batch in batches:
                         await self._dispatcher.post(lease, batch, mailbox)
-                request = await anext(requests, None)
+                    request = await anext(requests, None)
             mailbox.close()
         except Exception as failure:
             mailbox.fail(failure)

@@ -4,7 +4,9 @@ from deviced.v1 import event_pb2, lease_pb2
 from deviced.v1 import stream_pb2 as pb
 from deviced.v1.queue_pb2 import Batch, Cancel, Command, NewStream, Query
 from deviced_server.core.runtime import Runtime
-from deviced_server.executor.link_pb2 import Call, Reply, Submit
+from deviced_server.executor.frames import CONFIRMED_BATCH
+from deviced_server.executor.link import PendingReply
+from deviced_server.executor.link_pb2 import Call, Reply
 
 
 class _Forwarder:
@@ -16,7 +18,9 @@ class _Forwarder:
             return await tenancy.ask(call)
 
     async def _submit(self, scope: lease_pb2.Scope, batch: Batch) -> Reply:
-        return await self._ask(scope, Call(submit=Submit(batch=batch, confirm=True)))
+        async with self._runtime.tenancy(scope) as tenancy:
+            tenancy.send_batch(batch, [], CONFIRMED_BATCH, pending := PendingReply())
+            return await pending
 
 
 class StreamService(_Forwarder):

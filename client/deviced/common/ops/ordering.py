@@ -23,7 +23,7 @@ def _order(x: NDArray[Any], axis: int, descending: bool, stable: bool = True) ->
     if descending:
         # Flipping before and after keeps equal elements in their first order.
         from_the_end = np.flip(np.argsort(np.flip(x, axis), axis, stable=stable), axis)
-        return x.shape[axis] - 1 - from_the_end
+        return np.asarray(x.shape[axis] - 1 - from_the_end)
     return np.argsort(x, axis, stable=stable)
 
 
