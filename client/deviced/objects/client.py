@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from deviced.common import limits
 from deviced.common.device_name import DeviceName
+from deviced.common.errors import NotFound
 from deviced.objects.executor import Executor
 from deviced.objects.mode import Blocking, Mode, Scoped, waits
 from deviced.objects.primitive_cache import PrimitiveCache
@@ -163,6 +164,8 @@ class Client(Scoped[Mode]):
     @waits
     async def evict_client(self, client_id: int) -> None:
         """Ends a client's lease, and frees all that it holds."""
+        if not 0 <= client_id < 1 << 64:
+            raise NotFound(f"there is no client {client_id}", "UNKNOWN_CLIENT")
         request = lease_pb2.EvictClientRequest(client_id=client_id)
         await self._session.call(self._stubs.leases.EvictClient, request)
 

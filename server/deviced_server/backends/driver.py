@@ -1,5 +1,6 @@
 """What an executor needs from an opened device."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from deviced.common.ops import Op, Placement
 from deviced.common.spec import Spec
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Kernel:
     """Something that can run on the device. `compute` may block, and any thread may call it."""
 
@@ -21,6 +22,12 @@ class Kernel:
     scratch_bytes: int = 0
     # Running it takes less time than handing it to another thread would.
     is_tiny: bool = False
+
+    @functools.cached_property
+    def bytes_needed(self) -> int:
+        if self.placement is Placement.VIEW:
+            return 0
+        return self.scratch_bytes + sum(spec.nbytes for spec in self.outputs)
 
 
 class Driver(Protocol):

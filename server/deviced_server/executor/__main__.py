@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -24,6 +25,9 @@ def serve(port: Port) -> None:
     service = Service(port, driver, device)
     port.post(link_pb2.Reply(), call_id)
     port.flush()
+    # A batch makes thousands of objects at once, and reference counts free them all.
+    gc.freeze()
+    gc.set_threshold(50_000)
     service.serve()
 
 

@@ -18,10 +18,13 @@ from queue import SimpleQueue
 from deviced.common.errors import ResourceExhausted
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.stream import Stream
-from deviced_server.executor.work import Failure, Launch, Marker, Outcome, Task, describe_failure
+from deviced_server.executor.work import Event, Failure, Launch, Outcome, Task, describe_failure
 
-# How long a launch may wait for memory while other streams go on starting new work.
+# A launch that is short of memory waits for the work that was running, however long that takes.
+# Beyond that, it waits this long while other work goes on, and this long once there is none.
 _PATIENCE_SECONDS = 5.0
+_GRACE_SECONDS = 0.25
+_RETRY_SECONDS = 0.025
 _POOL_IDLE_SECONDS = 2.0
 
 
@@ -30,18 +33,23 @@ class Scheduler:
 
     def __init__(self, pool: MemoryPool, threads: int, flush_replies: Callable[[], None]) -> None:
         self.busy: set[Stream] = set()
+        self.last_progress = 0.0  # When a launch last ended, or a chunk moved.
         self._pool = pool
         self._flush_replies = flush_replies
         self._lock = threading.Lock()
         self._ready: list[tuple[int, int, Stream]] = []
+        self._submitted: deque[tuple[Stream, Task]] = deque()
         self._arrivals = itertools.count()
         self._running: dict[Stream, float] = {}  # Since when.
+        self._queued_bytes = 0  # What all queued launches would take together.
         self._starved: list[Stream] = []
         # Calls that are due. Making them on the spot would recurse along chains of streams.
         self._due: deque[Callable[[], None]] = deque()
         self._sleepers = 0
         self._alarm: SimpleQueue[None] = SimpleQueue()
-        self._trim_is_planned = False
+        self._planned_period = threading.TIMEOUT_MAX
+        self._chores_changed = threading.Event()
+        threading.Thread(target=self._do_chores, name="chores", daemon=True).start()
         for _ in range(threads):
             threading.Thread(target=self._work, name="worker", daemon=True).start()
 
@@ -54,27 +62,32 @@ class Scheduler:
             while self._sleepers and len(self._ready) > self._alarm.qsize():
                 self._sleepers -= 1
                 self._alarm.put(None)
+            if self._chore_period() < self._planned_period:
+                self._chores_changed.set()
         finally:
             self._lock.release()
         self._flush_replies()
 
     def submit(self, stream: Stream, task: Task) -> None:
-        if stream.queue or not (type(task) is Launch and self._run_at_once(stream, task)):
-            stream.queue.append(task)
-            stream.owner.add_backlog(task.weight)
-            if len(stream.queue) == 1:
-                self.busy.add(stream)
-                self._advance(stream)
+        """Nothing runs before the block ends. By then a batch's frees are known, so each
+        intermediate result goes as soon as its last reader has run."""
+        self._submitted.append((stream, task))
+
+    def can_spare(self, nbytes: int) -> bool:
+        """Says whether all queued work would fit, even without this much memory."""
+        return self._pool.in_use + self._queued_bytes + nbytes <= self._pool.limit
 
     def fail(self, stream: Stream, error: Failure) -> None:
         """Fails the stream for good, unless it has failed before, and skips its queued work."""
+        self._admit()
         self._mark_failed(stream, error)
         self._advance(stream)
 
     def finish(self, outcome: Outcome, error: Failure | None) -> None:
         outcome.done, outcome.error = True, error
-        self._due.extend(outcome.waiters)
-        outcome.waiters = ()
+        if outcome.waiters:
+            self._due.extend(outcome.waiters)
+            outcome.waiters = ()
 
     def when_done(self, outcome: Outcome, callback: Callable[[], None]) -> None:
         if outcome.done:
@@ -83,6 +96,18 @@ class Scheduler:
             outcome.waiters.append(callback)
         else:
             outcome.waiters = [callback]
+
+    def _admit(self) -> None:
+        while self._submitted:
+            stream, task = self._submitted.popleft()
+            if stream.queue or not (type(task) is Launch and self._run_at_once(stream, task)):
+                stream.queue.append(task)
+                stream.owner.add_backlog(task.weight)
+                if type(task) is Launch:
+                    self._queued_bytes += task.kernel.bytes_needed
+                if len(stream.queue) == 1:
+                    self.busy.add(stream)
+                    self._advance(stream)
 
     def _run_at_once(self, stream: Stream, launch: Launch) -> bool:
         """Runs a tiny launch of an idle stream on the caller's thread, if nothing is in its way."""
@@ -99,7 +124,7 @@ class Scheduler:
             self._mark_failed(stream, error)
             launch.drop_memory()
         for result in launch.results:
-            result.done, result.error = True, error
+            self.finish(result, error)
         return True
 
     def _advance(self, stream: Stream) -> None:
@@ -128,35 +153,43 @@ class Scheduler:
 
     def _retire(self, stream: Stream, error: Failure | None) -> None:
         task = stream.queue.popleft()
-        if isinstance(task, Marker):
-            task.event.completed_ns = time.monotonic_ns()
-            self.finish(task.event, error)
-        else:
+        if isinstance(task, Launch):
+            self._queued_bytes -= task.kernel.bytes_needed
             if error is not None:
                 task.drop_memory()
-            for result in task.results:
-                self.finish(result, error)
+        for result in task.results:
+            if type(result) is Event:
+                result.completed_ns = time.monotonic_ns()
+            self.finish(result, error)
         stream.owner.add_backlog(-task.weight)
         if not stream.queue:
             self.busy.remove(stream)
 
-    def _settle(self, launch_ended: bool = False) -> None:
+    def _settle(self) -> None:
+        if self._submitted:
+            self._admit()
         while self._due:
             self._due.popleft()()
         self._pool.collect()
-        if launch_ended or not (self._running or self._ready):
-            while self._starved:
-                self._make_ready(self._starved.pop(0))
-        if self._pool.pooled and not self._trim_is_planned:
-            self._trim_is_planned = True
-            timer = threading.Timer(_POOL_IDLE_SECONDS, self._trim_pool)
-            timer.daemon = True
-            timer.start()
 
-    def _trim_pool(self) -> None:
-        with self:
-            self._trim_is_planned = False
-            self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
+    def _retry_starved(self) -> None:
+        while self._starved:
+            self._make_ready(self._starved.pop(0))
+
+    def _chore_period(self) -> float:
+        if self._starved:
+            return _RETRY_SECONDS
+        return _POOL_IDLE_SECONDS if self._pool.pooled else threading.TIMEOUT_MAX
+
+    def _do_chores(self) -> None:
+        """Sleeps for good while no stream is starved and the pool is empty."""
+        while True:
+            self._chores_changed.wait(self._planned_period)
+            with self:
+                self._chores_changed.clear()
+                self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
+                self._planned_period = self._chore_period()
+                self._retry_starved()
 
     def _work(self) -> None:
         stream: Stream | None = None
@@ -186,14 +219,16 @@ class Scheduler:
             self._mark_failed(stream, error)
         self._retire(stream, error)
         self._advance(stream)
-        self._settle(launch_ended=True)
+        self._settle()
+        self.last_progress = time.monotonic()
+        self._retry_starved()
 
     def _take_memory(self, stream: Stream) -> bool:
         launch = _first_launch(stream)
         try:
             launch.take_memory(self._pool)
         except (ResourceExhausted, MemoryError) as shortage:
-            if launch.bytes_needed <= self._pool.limit and self._may_wait_for_memory(stream):
+            if launch.kernel.bytes_needed <= self._pool.limit and self._may_wait_for_memory(stream):
                 self._starved.append(stream)
             else:
                 self.fail(stream, describe_failure(shortage))
@@ -202,12 +237,13 @@ class Scheduler:
         return True
 
     def _may_wait_for_memory(self, stream: Stream) -> bool:
-        """Other work may free some. Work that was running from the start is always waited for."""
+        """Other work may free some, and so may a free that a client has yet to send."""
         now = time.monotonic()
         since = stream.starved_since = stream.starved_since or now
         if any(started <= since for started in self._running.values()):
             return True
-        return bool(self._running or self._ready) and now - since < _PATIENCE_SECONDS
+        is_active = self._running or now - max(since, self.last_progress) < _GRACE_SECONDS
+        return bool(is_active or self._ready) and now - since < _PATIENCE_SECONDS
 
 
 def _first_launch(stream: Stream) -> Launch:

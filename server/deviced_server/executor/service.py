@@ -1,5 +1,6 @@
 """Answers the server's calls, one at a time, on the executor's main thread."""
 
+import time
 from typing import Any
 
 from deviced.common import limits
@@ -58,11 +59,12 @@ class Service:
                 self._queries.answer(tenant, batch, call_id, is_attached)
             except Exception as exception:
                 self._port.post(Reply(error=describe_failure(exception)), call_id)
-            self._port.flush()  # A client is waiting, and the frees can.
         tenant.free(batch.frees[:])
 
     def _call(self, caller: Caller, call: pb.Call, payload_bytes: int) -> None:
         kind = call.WhichOneof("kind")
+        if kind in ("write_chunk", "read_chunk"):
+            self._scheduler.last_progress = time.monotonic()
         # Chunks move without the scheduler's lock, as their pin alone keeps their memory.
         if kind == "write_chunk":
             self._port.read_into(self._pins[call.write_chunk].next_span(payload_bytes))

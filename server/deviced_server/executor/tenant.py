@@ -1,5 +1,6 @@
 """One lease inside an executor: checks its commands, and hands them to the scheduler."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 
 from deviced.common import limits
@@ -62,7 +63,7 @@ class Tenant:
 
     def record(self, stream: Stream) -> Event:
         event = Event()
-        self._scheduler.submit(stream, Marker((), event))
+        self._scheduler.submit(stream, Marker(results=[event]))
         return event
 
     def lend(self, lender: int, handle: int) -> Stream:
@@ -74,11 +75,12 @@ class Tenant:
     def begin_upload(self, handle: int) -> ChunkedUpload:
         upload = self._declared_uploads.pop(handle, None)
         if upload is None:
-            array = self.handles.get(handle)
-            if isinstance(array, Array) and array.error is not None:
-                raise Error.from_proto(array.error)
             raise NotFound(f"no chunked upload of array {handle} awaits bytes", "UNKNOWN_HANDLE")
-        self._scheduler.submit(Stream(self, 0), upload.reservation)
+        aside = Stream(self, 0)
+        if not self._scheduler.can_spare(upload.staged.spec.nbytes):
+            # Memory taken ahead of its turn could be just what earlier work needs.
+            self._scheduler.submit(aside, Marker([upload.turn]))
+        self._scheduler.submit(aside, upload.reservation)
         return upload
 
     def end(self, reason: Failure) -> None:
@@ -161,7 +163,7 @@ class Tenant:
                 "a chunked upload is declared once, and with no data", "BAD_COMMAND"
             )
         else:
-            chunked = ChunkedUpload(Spec.from_proto(upload.spec))
+            chunked = ChunkedUpload(Spec.from_proto(upload.spec), self.record(stream))
             self._declared_uploads[upload.array] = chunked
             launch = chunked.delivery()
         self.handles[upload.array] = launch.results[0]
@@ -175,7 +177,7 @@ class Tenant:
             awaited = self.record(awaited)
         if not isinstance(awaited, Event):
             raise self.handles.miss(handle, "event or stream")
-        self._scheduler.submit(stream, Marker((awaited,), Event()))
+        self._scheduler.submit(stream, Marker([awaited]))
 
     def _create_stream(self, handle: int, settings: queue_pb2.NewStream) -> None:
         limits.check_name("a stream's name", settings.name)
@@ -198,15 +200,19 @@ class Tenant:
             self.report_failure(command.stream, error)
         if kind not in _WORK:
             return
-        if isinstance(stream, Stream):
-            # In its turn: the work before it is sound, and still runs.
-            failed = Event()
-            self._scheduler.finish(failed, error)
-            self._scheduler.submit(stream, Marker((failed,), Event()))
-        for handle in (*command.run.outputs[:8], command.upload.array, command.record):
-            if handle and handle not in self.handles and len(self.handles) < limits.MAX_HANDLES:
-                result = self.handles[handle] = Event() if kind == "record" else Array(_NOTHING)
-                self._scheduler.finish(result, error)
+        results: list[Array | Event] = []
+        for handle in (
+            *command.run.outputs[: limits.MAX_OPERANDS],
+            command.upload.array,
+            command.record,
+        ):
+            with contextlib.suppress(Error):  # The handle itself may be what was wrong.
+                self.handles.add(handle, result := Event() if kind == "record" else Array(_NOTHING))
+                results.append(result)
+        # In its turn: the work before it is sound, and still runs.
+        self._scheduler.finish(cause := Event(), error)
+        on = stream if isinstance(stream, Stream) else Stream(self, 0)
+        self._scheduler.submit(on, Marker([cause], results))
 
 
 _NOTHING = Spec((0,), "bool")

@@ -13,7 +13,7 @@ from deviced.common.spec import Spec
 from deviced.v1 import array_pb2
 from deviced_server.backends.driver import Kernel
 from deviced_server.executor.memory import MIN_POOLED_BYTES
-from deviced_server.executor.work import Array, Failure, Launch
+from deviced_server.executor.work import Array, Event, Failure, Launch
 
 
 def inline_upload(spec: array_pb2.ArraySpec, data: bytes) -> Launch:
@@ -37,11 +37,12 @@ def _copier(encoded_spec: bytes) -> Kernel:
 class ChunkedUpload:
     """An array whose bytes come apart from its command.
 
-    `reservation` takes the memory as soon as bytes are on their way, outside the stream's order,
-    so that they overlap with compute. `delivery` is the stream's own step, which waits for them.
+    `reservation` takes the memory once bytes are on their way: before its `turn` in the stream if
+    it can, so that they overlap with compute. `delivery` is the stream's step, which awaits them.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, turn: Event) -> None:
+        self.turn = turn
         self.staged = Array(spec)
         self.arrived = Array(spec)
         blank = Kernel((spec,), lambda out: None, Placement.OUT, is_tiny=True)

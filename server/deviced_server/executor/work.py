@@ -57,15 +57,15 @@ class Array(Outcome):
 
 
 class Marker:
-    """A place in a stream: it waits for `needs`, and then completes `event`."""
+    """A place in a stream: it waits for `needs`, and then completes `results`."""
 
-    __slots__ = ("event", "needs")
+    __slots__ = ("needs", "results")
 
     weight = COMMAND_WEIGHT
 
-    def __init__(self, needs: Sequence[Outcome], event: Event) -> None:
+    def __init__(self, needs: Sequence[Outcome] = (), results: Sequence[Outcome] = ()) -> None:
         self.needs = needs
-        self.event = event
+        self.results = results
 
 
 class Launch:
@@ -86,10 +86,6 @@ class Launch:
         self.arguments = arguments
         self.results = results
         self.weight = weight
-
-    @property
-    def bytes_needed(self) -> int:
-        return self.kernel.scratch_bytes + sum(spec.nbytes for spec in self.kernel.outputs)
 
     def take_memory(self, pool: MemoryPool) -> None:
         """Takes all that the run needs, or raises and holds nothing."""
