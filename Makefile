@@ -20,7 +20,7 @@ test: $(ENVIRONMENT)
 
 # Needs root and buildah, and debootstrap unless BASE_IMAGE names a base.
 test-image: $(ENVIRONMENT)
-	$(BIN)/pytest -m image
+	$(BIN)/pytest -m image $(ARGS)
 
 bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/overhead.py

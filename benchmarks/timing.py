@@ -16,11 +16,14 @@ class Workload(NamedTuple):
     count: int
 
 
-async def seconds_each(workloads: Mapping[str, Workload], rounds: int = ROUNDS) -> dict[str, float]:
+async def seconds_each(
+    workloads: Mapping[str, Workload], rounds: int = ROUNDS, pause: float = 0
+) -> dict[str, float]:
     """Returns each workload's median time for one repetition. A first round warms up."""
     samples: dict[str, list[float]] = {name: [] for name in workloads}
     for _ in range(rounds + 1):
         for name, (run, count) in workloads.items():
+            time.sleep(pause)
             start = time.perf_counter()
             if inspect.isawaitable(outcome := run(count)):
                 await outcome

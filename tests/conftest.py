@@ -1,0 +1,92 @@
+import os
+import tempfile
+from pathlib import Path
+
+import grpc
+import hypothesis
+import pytest
+
+import deviced
+from support.raw import Raw
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_from_the_shell():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [each for each in os.environ if each.startswith("DEVICED_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def address():
+    """A server with two devices, for tests that leave it as they found it."""
+    with deviced.local_server(host_devices=2) as address:
+        yield address
+
+
+@pytest.fixture
+def own_address():
+    """The same, for tests that kill executors or count what the server has done."""
+    with deviced.local_server(host_devices=2) as address:
+        yield address
+
+
+@pytest.fixture
+def client(address):
+    with deviced.connect(address) as client:
+        yield client
+        client.clear_containers([each.name for each in client.list_containers()])
+
+
+@pytest.fixture
+def executor(client):
+    return client.get_or_create_executor("cpu:0")
+
+
+@pytest.fixture
+def stream(executor):
+    return executor.create_stream()
+
+
+@pytest.fixture
+async def aio_client(address, client):
+    async with deviced.aio.connect(address) as aio_client:
+        yield aio_client
+
+
+@pytest.fixture
+async def aio_executor(aio_client):
+    return await aio_client.get_or_create_executor("cpu:0")
+
+
+@pytest.fixture
+async def raw(address):
+    async with grpc.aio.insecure_channel(address) as channel:
+        raw = await Raw.open(channel)
+        yield raw
+        await raw.close()
+
+
+@pytest.fixture
+def short_dir():
+    """pytest's own directories can be too long for a socket's path."""
+    with tempfile.TemporaryDirectory() as directory:
+        yield Path(directory)

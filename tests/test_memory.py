@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import deviced
+from deviced_server.executor.memory import MemoryPool
+from support.processes import wait_until
+from support.work import Gate
+
+MIB = 1 << 20
+LIMIT = 64 * MIB
+
+
+@pytest.fixture(scope="module")
+def address():
+    with deviced.local_server(host_memory="64 MiB") as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def _starts_empty(executor):
+    wait_until(lambda: executor.memory_in_use() == 0)
+
+
+def mebibytes(stream, count):
+    return stream.run("ones", shape=count * MIB, dtype="uint8")
+
+
+def test_dropped_arrays_are_freed_while_the_client_is_idle(address, stream):
+    arrays = [mebibytes(stream, 1), stream.upload(np.ones(3))]
+    stream.sync()
+    with deviced.connect(address) as other:
+        watched = other.get_executor("cpu:0")
+        assert watched.memory_in_use() == MIB + 24
+        arrays.clear()
+        wait_until(lambda: watched.memory_in_use() == 0)
+
+
+def test_more_frees_than_fit_a_batch(executor, stream):
+    arrays = [stream.run("ones", shape=(), dtype="uint8") for _ in range(70_000)]
+    assert executor.memory_in_use() == 70_000
+    arrays.clear()
+    assert executor.memory_in_use() == 0
+
+
+def test_a_reshape_shares_its_memory(executor, stream):
+    flat = mebibytes(stream, 40)
+    square = stream.run("reshape", flat, shape=(40, MIB))
+    del flat
+    stream.sync()
+    assert executor.memory_in_use() == square.nbytes
+
+
+def test_a_deep_queue_needs_only_its_live_arrays(stream):
+    gate = Gate(stream)
+    x = mebibytes(stream, 30)
+    for _ in range(20):
+        x = stream.run("add", x, 1)
+    gate.open()
+    assert stream.download(stream.run("max", x)) == 21
+
+
+def test_streams_and_uploads_wait_for_memory_that_running_work_frees(executor):
+    streams = [executor.create_stream() for _ in range(3)]
+    host = np.ones(25 * MIB, np.uint8)
+    results = [s.run("sum", mebibytes(s, 40)) for s in streams for _ in range(2)]
+    results += [streams[0].run("sum", host) for _ in range(6)]
+    assert [np.asarray(each) // MIB for each in results] == [40] * 6 + [25] * 6
+    assert executor.stats().memory_peak <= LIMIT
+
+
+@pytest.mark.parametrize("size", [30, 1 << 24], ids=["over what is free", "over the limit"])
+def test_running_out_fails_that_stream_alone(executor, stream, size):
+    kept = mebibytes(stream, 40)
+    mebibytes(stream, size)
+    with pytest.raises(deviced.ResourceExhausted, match="are free") as shortage:
+        stream.sync()
+    assert shortage.value.reason == "OUT_OF_MEMORY"
+    assert shortage.value.metadata == {
+        "requested_bytes": str(size * MIB),
+        "free_bytes": str(24 * MIB),
+    }
+    other = executor.create_stream()
+    assert other.download(other.run("min", kept)) == 1
+
+
+async def test_an_upload_that_cannot_fit_fails_its_stream(stream, aio_executor):
+    too_large = np.broadcast_to(np.uint8(1), LIMIT + 1)
+    with pytest.raises(deviced.ResourceExhausted):
+        stream.upload(too_large)
+    awaiting = aio_executor.create_stream()
+    awaiting.upload(too_large)
+    with pytest.raises(deviced.ResourceExhausted):
+        await awaiting.sync()
+
+
+def test_idle_blocks_are_reused_given_up_at_need_and_returned_in_time(executor, stream):
+    def after(size):
+        mebibytes(stream, size)
+        stream.sync()
+        return executor.stats().memory_pooled // MIB
+
+    assert after(64) == 64
+    assert [after(8), after(8), after(16)] == [8, 8, 24]
+    wait_until(lambda: executor.stats().memory_pooled == 0)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["take", "claim", "free"]), st.integers(0, 600))))
+def test_the_pool_stays_inside_its_limit_and_lends_no_block_twice(steps):
+    pool, held = MemoryPool("CPU:0", 1000, lambda size: np.empty(size, np.uint8)), []
+
+    def footprint():
+        return sum(each.nbytes if each.block is None else len(each.block) for each in held)
+
+    for action, size in steps:
+        if action == "free":
+            del held[: size % 3]
+        elif size > 1000 - footprint():
+            with pytest.raises(deviced.ResourceExhausted):
+                getattr(pool, action)(size)
+        else:
+            held.append(getattr(pool, action)(size))
+        pool.collect()
+        assert pool.in_use == sum(each.nbytes for each in held)
+        assert footprint() + pool.pooled <= 1000
+        blocks = [(id(e.block), len(e.block) >= e.nbytes) for e in held if e.block is not None]
+        assert len(dict(blocks)) == len(blocks) == sum(fits for _, fits in blocks)
