@@ -48,7 +48,7 @@ class Service:
     def _submit(
         self, tenant: Tenant, batch: Batch, pins: memoryview, call_id: int, is_attached: bool
     ) -> None:
-        rejection = tenant.accept(batch.commands, [self._pins[pin] for pin in pins])
+        rejection = tenant.accept(batch.commands[:], [self._pins[pin] for pin in pins])
         if rejection is not None and is_attached:
             tenant.notify(Notice(rejection=Rejection(sequence=batch.sequence, error=rejection)))
         elif rejection is not None:

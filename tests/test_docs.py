@@ -1,0 +1,53 @@
+"""The manual's code runs, and its lists are complete."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from deviced.common.ops import OPS
+from support.processes import BIN, ROOT, run
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page(name))
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+def test_the_python_examples_run(own_address, name):
+    program = "\n".join(blocks(name, "python"))
+    done = run(sys.executable, "-W", "error", "-c", program, env={"DEVICED_ADDRESS": own_address})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["grpcurl", "jq"])), reason="needs grpcurl and jq")
+def test_the_grpcurl_session_prints_what_it_shows(address):
+    (session,) = blocks("docs/protocol.md", "console")
+    lines = session.splitlines(keepends=True)
+    typed = "".join(line[2:] for line in lines if line.startswith(("$ ", "> ")))
+    shown = "".join(line for line in lines if not line.startswith(("$ ", "> ")))
+    done = run("bash", "-ec", typed, env={"DEVICED_ADDRESS": address.replace("unix:", "unix://")})
+    assert (done.stdout, done.stderr) == (shown, "")
+
+
+def test_every_op_is_listed():
+    assert set(OPS) <= set(re.findall(r"`(\w+)`", page("docs/ops.md")))
+
+
+def test_every_limit_is_listed_with_its_value(client):
+    rows = re.findall(r"\| `(max_\w+)` \| ([\d,]+) \|", page("docs/protocol.md"))
+    assert {
+        name: int(value.replace(",", "")) for name, value in rows
+    } == client.server_info().limits
+
+
+def test_every_setting_is_listed():
+    flags = re.findall(r"\[(--[\w-]+) ", run(BIN / "deviced-server", "--help").stdout)
+    assert len(flags) > 10
+    assert [each for each in flags if f"`{each}`" not in page("docs/server.md")] == []
