@@ -39,7 +39,6 @@ def assert_same(found, value):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert found.tobytes() == expected.tobytes()
     assert found.flags.writeable
-    assert found.flags.owndata
 
 
 @given(hnp.arrays(any_dtype, hnp.array_shapes(min_dims=0, min_side=0)))

@@ -74,7 +74,7 @@ def test_a_taken_port_is_refused_even_if_its_holder_would_share(short_dir):
         ("--job my-job", {}, "--job: 'my-job' is not"),
         ("--listen 7411", {}, "write unix:PATH or HOST:PORT"),
         ("--listen unix:/no/such/place", {}, "No such file or directory"),
-        (f"--listen unix:/{'x' * 200}", {}, "over 107 bytes"),
+        (f"--listen unix:/{'x' * 200}", {}, "over 102 bytes"),
         ("--listen 127.0.0.1:0", {}, "needs DEVICED_ADMIN_TOKEN"),
         ("--listen 0.0.0.0:0", TOKEN, "needs --tls-cert and --tls-key"),
         (f"--tls-cert {__file__}", {}, "go together"),

@@ -1,8 +1,11 @@
 """`deviced-server`: starts, serves until told to stop, and drains."""
 
 import asyncio
+import ctypes
 import logging
 import os
+import platform
+import resource
 import signal
 import sys
 
@@ -16,16 +19,29 @@ from deviced_server.executor.process import probe_devices
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def main() -> None:
     try:
         settings = read_settings()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(settings.log_level.upper())
+        _tune_process()
         discovered = probe_devices(settings.host_devices, settings.host_memory)
         uvloop.run(serve(settings, DeviceManager(settings.task_name, discovered)))
     except Error as error:
         sys.exit(f"deviced-server: {error}")
+
+
+def _tune_process() -> None:
+    # Each client takes two descriptors, and in an executor, which inherits this, so does each view.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # By default glibc returns each chunk's buffer to the kernel, and page faults halve transfers.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 async def serve(settings: Settings, devices: DeviceManager) -> None:

@@ -22,6 +22,7 @@ _MAX_INT64 = 2**63 - 1
 @dataclass(frozen=True)
 class Settings:
     listen: list[Address]
+    lane: bool
     job: str
     replica: int
     task: int
@@ -60,6 +61,13 @@ def _matching(pattern: str, expected: str) -> Callable[[str], str]:
     return read
 
 
+def _switch(text: str) -> bool:
+    on, off = ("on", "true", "1"), ("off", "false", "0")
+    if text.lower() not in on + off:
+        raise ValueError(f"{text!r} is neither on nor off")
+    return text.lower() in on
+
+
 def _addresses(text: str) -> list[Address]:
     return [parse_address(each) for each in text.split(",")]
 
@@ -94,6 +102,8 @@ _level = _matching("(?i)debug|info|warning|error", "debug, info, warning or erro
 _OPTIONS = [
     _Option("listen", "ADDRESS", _addresses, None,
             "unix:PATH or HOST:PORT; may be repeated (default: this user's private socket)"),
+    _Option("lane", "on|off", _switch, True,
+            "offer clients of a Unix socket the quicker lane beside it, and shared memory"),
     _Option("job", "NAME", _job, "localhost", "the job in devices' names"),
     _Option("replica", "N", _index, 0, "the replica in devices' names"),
     _Option("task", "N", _index, 0, "the task in devices' names"),
@@ -136,7 +146,8 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for option in _OPTIONS:
-        default = f" (default: {option.default})" if option.default else ""
+        shown = "on" if option.default is True else option.default
+        default = f" (default: {shown})" if shown else ""
         parser.add_argument(
             option.flag, metavar=option.metavar, action="append", help=option.help + default
         )

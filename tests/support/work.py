@@ -3,7 +3,7 @@
 import numpy as np
 
 from deviced import Spec
-from deviced.objects import transfers
+from deviced.objects import uploads
 
 LARGE = 100_000  # Elements enough that an op goes to a worker thread.
 
@@ -15,14 +15,11 @@ class Gate:
         self._stream = stream
         self.array, command = stream._declare(Spec(1, "float32"))
         command.upload.chunked = True
-        self._where = stream._handle, self.array._handle
-        self._after = stream._queue.send(command)
+        self._queued = command, stream._queue.send(command)
 
     def open(self):
         stream, host = self._stream, np.ones(1, np.float32)
-        sending = transfers.send_chunks(
-            stream.parent, *self._where, host, self.array._spec, self._after
-        )
+        sending = uploads.send_chunks(stream.parent, *self._queued, host, self.array._spec, None)
         return stream._session.drive(sending)
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from deviced.common.errors import InvalidArgument, PermissionDenied
+from deviced.common.lane import PATH_SUFFIX
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII | re.IGNORECASE)
-_MAX_SOCKET_PATH_BYTES = 107
+_MAX_SOCKET_PATH_BYTES = 107 - len(PATH_SUFFIX)
 
 # Pings find a TCP peer that vanished without a word. A Unix socket needs none: the kernel says so.
 KEEPALIVE_MS = 30_000
@@ -33,6 +34,10 @@ class UnixAddress:
     @property
     def target(self) -> str:
         return f"unix:{quote(bytes(self.path))}"
+
+    @property
+    def lane_path(self) -> Path:
+        return Path(f"{self.path}{PATH_SUFFIX}")
 
     @property
     def is_local(self) -> bool:

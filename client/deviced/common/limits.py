@@ -25,6 +25,7 @@ MAX_LEASE_SECONDS = 7 * 24 * 3600
 MAX_HANDLES = 1 << 20
 MAX_STREAMS = 65_536
 MAX_FREE_SUB_STREAMS = 64
+MAX_REGIONS = 16_384
 MAX_RESOURCES = 65_536
 
 # What a queued command or an unanswered query counts against a backlog, besides its data.

@@ -1,5 +1,6 @@
 """The element types that devices hold, and an array's shape and type together."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -14,23 +15,44 @@ from deviced.v1 import array_pb2
 
 Shape = tuple[int, ...]
 
-_DTYPES: dict[int, np.dtype[Any]] = {
-    number: np.dtype(name.removeprefix("DATA_TYPE_").lower())
+# NumPy has no arithmetic of its own for it, so it serves for storage only.
+BFLOAT16 = "bfloat16"
+
+_NUMBERS = {
+    name.removeprefix("DATA_TYPE_").lower(): array_pb2.DataType.ValueType(number)
     for name, number in array_pb2.DataType.items()
     if number != array_pb2.DATA_TYPE_UNSPECIFIED
 }
-_NUMBERS = {dtype: array_pb2.DataType.ValueType(number) for number, dtype in _DTYPES.items()}
+_NAMES: dict[int, str] = {number: name for name, number in _NUMBERS.items()}
 
 
 def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Returns the element type in which a device holds `dtype`, whatever its byte order."""
     try:
-        return _DTYPES[_NUMBERS[np.dtype(dtype).newbyteorder("=")]]
+        return _named(
+            dtype if type(dtype) is str and dtype in _NUMBERS else _name_of(np.dtype(dtype))
+        )
     except (KeyError, TypeError, ValueError, SyntaxError):
         raise InvalidArgument(
-            f"devices do not hold {dtype!r}; they hold {', '.join(map(str, _NUMBERS))}",
-            "UNSUPPORTED_DTYPE",
+            f"devices do not hold {dtype!r}; they hold {', '.join(_NUMBERS)}", "UNSUPPORTED_DTYPE"
         ) from None
+
+
+@functools.lru_cache(256)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time, in microseconds.
+
+
+@functools.cache
+def _named(name: str) -> np.dtype[Any]:
+    if name not in _NUMBERS:
+        raise KeyError(name)
+    if name == BFLOAT16:
+        import ml_dtypes  # Late, so that only its users pay for it.
+
+        storage_type: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return storage_type
+    return np.dtype(name)
 
 
 class _SpecFields(NamedTuple):
@@ -79,11 +101,15 @@ class Spec(_SpecFields):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_for_storage(self) -> bool:
+        return _name_of(self.dtype) == BFLOAT16
+
     def to_proto(self) -> array_pb2.ArraySpec:
-        return array_pb2.ArraySpec(shape=self.shape, dtype=_NUMBERS[self.dtype])
+        return array_pb2.ArraySpec(shape=self.shape, dtype=_NUMBERS[_name_of(self.dtype)])
 
     @classmethod
     def from_proto(cls, spec: array_pb2.ArraySpec) -> Self:
-        if spec.dtype not in _DTYPES:
+        if spec.dtype not in _NAMES:
             raise InvalidArgument(f"dtype {spec.dtype} is no element type", "UNSUPPORTED_DTYPE")
-        return cls(spec.shape[:], _DTYPES[spec.dtype])
+        return cls(spec.shape[:], _NAMES[spec.dtype])

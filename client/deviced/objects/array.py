@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deviced.common.spec import Spec
-from deviced.objects import transfers
+from deviced.objects import downloads
 from deviced.objects.handle import Handle
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Array(Handle):
             raise ValueError(
                 "an Array's values are on its device, and cannot be had without a copy"
             )
-        download = transfers.download(self._executor, self._live_handle(), self._spec, None, None)
+        download = downloads.download(self._executor, self._live_handle(), self._spec)
         return np.asarray(session.drive(download), dtype)
 
     # NumPy's functions refuse an Array, rather than download it unseen.

@@ -2,20 +2,23 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections import abc
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from deviced.common import limits
-from deviced.common.errors import AlreadyExists, Error, InvalidArgument
+from deviced.common.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument
 from deviced.common.ops import Op
+from deviced.common.shared_memory import Mapping
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
 from deviced.objects.handle import Handle
 from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.primitive import Primitive
 from deviced.v1 import container_pb2 as pb
+from deviced.v1 import lane_pb2
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -43,7 +46,7 @@ class Container(Remote[Mode]):
         await self._put({name: value}, replace=False)
 
     @waits
-    async def update(self, values: Mapping[str, Storable]) -> None:
+    async def update(self, values: abc.Mapping[str, Storable]) -> None:
         """Stores all of the values at one moment or none of them, in place of any earlier ones."""
         await self._put(values, replace=True)
 
@@ -60,7 +63,7 @@ class Container(Remote[Mode]):
 
     @waits
     async def get_or_create(
-        self, name: str, load: Callable[[], Any], timeout: float | None = None
+        self, name: str, load: abc.Callable[[], Any], timeout: float | None = None
     ) -> Any:
         """Like `get`, but stores what `load()` returns if the name is absent.
 
@@ -82,6 +85,21 @@ class Container(Remote[Mode]):
         raise Error("the server ended the call without a resource")
 
     @waits
+    async def view(self, name: str) -> NDArray[Any]:
+        """Returns an array as a read-only NumPy array over the server's own pages.
+
+        It stays valid whatever becomes of the container, the client or the server. It needs a
+        client on the server's Unix socket.
+        """
+        limits.check_name("a resource's name", name)
+        return (await self._views([name]))[name]
+
+    @waits
+    async def views(self) -> dict[str, NDArray[Any]]:
+        """Returns a view of every array in the container, as they stand at one moment."""
+        return await self._views([])
+
+    @waits
     async def delete(self, name: str) -> None:
         limits.check_name("a resource's name", name)
         request = pb.DeleteResourceRequest(
@@ -96,7 +114,7 @@ class Container(Remote[Mode]):
         pages = await self._session.pages(self._stub.ListResources, request)
         return [resource.name for page in pages for resource in page.resources]
 
-    async def _put(self, values: Mapping[str, Storable], *, replace: bool) -> None:
+    async def _put(self, values: abc.Mapping[str, Storable], *, replace: bool) -> None:
         held: dict[str, Handle] = {}
         stream = None
         for name, value in values.items():
@@ -114,6 +132,27 @@ class Container(Remote[Mode]):
             scope=self._executor._scope(), container=self.name, resources=handles, replace=replace
         )
         await self._session.call(self._stub.PutResources, request)
+
+    async def _views(self, names: list[str]) -> dict[str, NDArray[Any]]:
+        views = lane_pb2.Views(container=self.name, names=names)
+        request = lane_pb2.LaneRequest(scope=self._executor._scope(), views=views)
+        if (lane := self._session.lane) is None:
+            raise FailedPrecondition(
+                "views need the same-host lane: connect to the server's Unix socket, and leave "
+                "its --lane on; elsewhere, use get and download",
+                "NO_LANE",
+            )
+
+        def map_all() -> dict[str, NDArray[Any]]:
+            mapped = {}
+            for response, memfd in lane.memfds(request, None):
+                with memfd:
+                    memory = Mapping(memfd.fileno(), writable=False).as_bytes()
+                shape, dtype, _ = Spec.from_proto(response.spec)
+                mapped[response.name] = np.ndarray(shape, dtype, memory)
+            return dict(sorted(mapped.items()))
+
+        return await self._session.transport.offload(map_all)
 
     def _new_slot(self, name: str) -> Handle:
         """Returns a handle that frees itself if the call that is to fill it is interrupted."""

@@ -8,6 +8,7 @@ from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ExecutorStats, device_record, record
 from deviced.objects.stream import Priority, Stream, priority_number
+from deviced.session.regions import Regions
 from deviced.session.session import Session
 from deviced.v1 import executor_pb2, lease_pb2, primitive_pb2, queue_pb2
 
@@ -21,6 +22,9 @@ class Executor(Remote[Mode]):
         self.device = device_record(info.device)
         self._session = session
         self._queue = session.outbox.queue(info.id)
+        self._regions = session.lane and Regions(
+            session.lane, session.lease_id, self._queue, session.new_handle
+        )
 
     def __repr__(self) -> str:
         return f"<Executor {self.id} on {self.device.local_name}, pid {self.pid}>"

@@ -13,13 +13,14 @@ from deviced.common.ops import OPS, Op, Operand
 from deviced.common.ops.op import arrange
 from deviced.common.spec import Spec
 from deviced.common.values import SCALAR_TYPES, Scalar
-from deviced.objects import signatures, transfers
+from deviced.objects import downloads, signatures, uploads
 from deviced.objects.array import Array
 from deviced.objects.event import Event
 from deviced.objects.handle import Handle
 from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
+from deviced.objects.uploads import Progress
 from deviced.session.promise import Promise
 from deviced.v1 import error_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Cancel, Command, Copy, Query, Upload
@@ -35,8 +36,6 @@ _REARRANGED = {name for name, each in OPS.items() if each.takes_list or each.key
 # A stream asks for a receipt after this much work, and waits once two are outstanding.
 _CREDIT = 2048 * limits.COMMAND_WEIGHT
 _OPERAND_WEIGHT = 16
-# Chunked bytes land in device memory, which has a limit of its own, so they count for less.
-_CHUNKED_BYTES_PER_WEIGHT = 32
 
 
 class Stream(Handle, Scoped[Mode]):
@@ -182,27 +181,13 @@ class Stream(Handle, Scoped[Mode]):
         self._spend(weight)
         return result
 
-    def upload(self, value: ArrayLike) -> Array:
+    def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
         """Queues a copy of `value` to the device. The caller may change its own at once."""
         if isinstance(value, Array):
             raise InvalidArgument(f"{value!r} is on a device already; use copy_from", "BAD_ARRAY")
-        host = transfers.as_host_array(value)
+        host = uploads.as_host_array(value)
         array, command = self._declare(Spec(host.shape, host.dtype))
-        if array.nbytes <= transfers.INLINE_BYTES:
-            command.upload.data = host.astype(array.dtype, copy=False).tobytes()
-            self._add(command, array.nbytes)
-            return array
-        transport = self._session.transport
-        if not transport.blocks:
-            host = host.astype(array.dtype, order="C")  # A snapshot, as it is sent later.
-        command.upload.chunked = True
-        after = self._queue.send(command)
-        transport.start(
-            transfers.send_chunks(
-                self.parent, self._handle, array._handle, host, array._spec, after
-            )
-        )
-        self._spend(array.nbytes // _CHUNKED_BYTES_PER_WEIGHT)
+        self._spend(uploads.upload(self._executor, command, host, array._spec, progress))
         return array
 
     def copy_from(self, source: Array) -> Array:
@@ -215,17 +200,22 @@ class Stream(Handle, Scoped[Mode]):
         copy.array = array._handle
         self._session.outbox.flush(frees=False)  # The source's command must go first.
         self._queue.ask(Query(copy=copy), after=command)
-        self._spend(limits.COMMAND_WEIGHT + array.nbytes // _CHUNKED_BYTES_PER_WEIGHT)
+        self._spend(uploads.bulk_weight(array._spec))
         return array
 
     @waits
     async def download(
-        self, array: Array, *, out: NDArray[Any] | None = None, timeout: float | None = None
+        self,
+        array: Array,
+        *,
+        out: NDArray[Any] | None = None,
+        timeout: float | None = None,
+        progress: Progress | None = None,
     ) -> NDArray[Any]:
         """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
         _check_type(array, Array, "download")
         handle = array._handle_on(self._executor)
-        return await transfers.download(self._executor, handle, array._spec, out, timeout)
+        return await downloads.download(self._executor, handle, array._spec, out, timeout, progress)
 
     # Order
 
@@ -343,10 +333,9 @@ class Stream(Handle, Scoped[Mode]):
 
     # Credit
 
-    def _add(self, command: Command, data_bytes: int = 0) -> None:
-        weight = limits.COMMAND_WEIGHT + data_bytes
-        self._queue.add(command, weight)
-        self._spend(weight)
+    def _add(self, command: Command) -> None:
+        self._queue.add(command)
+        self._spend(limits.COMMAND_WEIGHT)
 
     def _spend(self, weight: int) -> None:
         self._spent += weight

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
@@ -9,8 +10,10 @@ from typing import Any, TypeVar
 import grpc
 
 from deviced.common.errors import Error
+from deviced.common.lane import frame
 from deviced.session.endpoint import Endpoint
-from deviced.session.outbox import FREE_DELAY_SECONDS
+from deviced.session.lane import ResponseParser
+from deviced.session.outbox import FREE_DELAY_SECONDS, Outbox
 from deviced.session.promise import Promise
 from deviced.session.transport import Responses, Transport
 from deviced.v1.queue_pb2 import AttachRequest
@@ -28,6 +31,8 @@ class AsyncioTransport(Transport):
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._has_work = asyncio.Event()
+        self._send_soon = self._has_work.set
+        self._lane: asyncio.Transport | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     def drive(self, steps: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
@@ -82,24 +87,33 @@ class AsyncioTransport(Transport):
             if timer is not None:
                 timer.cancel()
 
-    def attach(self, lease_id: str) -> None:
+    async def offload(self, blocking_call: Callable[[], T]) -> T:
+        return await asyncio.to_thread(blocking_call)
+
+    async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
+        if lane is not None:
+            protocol = _LaneProtocol(self.outbox, lambda: self._detached(None))
+            self._lane, _ = await self._loop.create_unix_connection(lambda: protocol, sock=lane)
+            self._send_soon = protocol.send_soon
+            return
         call: Any = self.stubs.queue.Attach(None, metadata=self._metadata)  # type: ignore[arg-type]
         self._spawn(self._send(call, lease_id))
         self._spawn(self._receive(call))
 
     def wake(self) -> None:
-        self._on_loop(self._has_work.set)
+        self._on_loop(self._send_soon)
 
     def flush_later(self) -> None:
         self._soon(lambda: self._loop.call_later(FREE_DELAY_SECONDS, self.outbox.flush))
 
     def hang_up(self) -> None:
-        self._soon(self._cancel_tasks)
+        self._soon(self._stop)
 
     async def close(self) -> None:
-        self._cancel_tasks()
+        self._stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def _send(self, call: Any, lease_id: str) -> None:
         # `_receive` hears why a write failed.
@@ -127,7 +141,9 @@ class AsyncioTransport(Transport):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _cancel_tasks(self) -> None:
+    def _stop(self) -> None:
+        if self._lane is not None:
+            self._lane.abort()
         for task in self._tasks:
             task.cancel()
 
@@ -140,3 +156,38 @@ class AsyncioTransport(Transport):
     def _soon(self, action: Callable[[], object]) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(action)
+
+
+class _LaneProtocol(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, outbox: Outbox, on_end: Callable[[], None]) -> None:
+        self._outbox = outbox
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._responses = ResponseParser()
+        self._is_writable = True
+
+    def send_soon(self) -> None:
+        self._loop.call_soon(self._send)
+
+    def _send(self) -> None:
+        while self._is_writable and (request := self._outbox.take()):
+            self._transport.write(frame(request.SerializeToString()))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        for response in self._responses.feed(data):
+            self._outbox.receive(response)
+
+    def pause_writing(self) -> None:
+        self._is_writable = False
+
+    def resume_writing(self) -> None:
+        self._is_writable = True
+        self._send()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_end()

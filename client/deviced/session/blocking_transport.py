@@ -1,19 +1,23 @@
 """Waits by blocking the calling thread, over gRPC's blocking API."""
 
 import contextlib
+import itertools
+import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, TypeVar
 
 import grpc
 
+from deviced.common.lane import frame
 from deviced.session.endpoint import Endpoint
+from deviced.session.lane import ResponseParser
 from deviced.session.outbox import FREE_DELAY_SECONDS
 from deviced.session.promise import Promise
 from deviced.session.transport import Responses, Transport
-from deviced.v1.queue_pb2 import AttachRequest
+from deviced.v1.queue_pb2 import AttachRequest, AttachResponse
 
 T = TypeVar("T")
 
@@ -68,9 +72,16 @@ class BlockingTransport(Transport):
             seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
             gate.acquire(timeout=seconds)
 
-    def attach(self, lease_id: str) -> None:
-        call = self.stubs.queue.Attach(self._requests(lease_id), metadata=self._metadata)
-        threading.Thread(target=self._receive, args=[call], name="deviced", daemon=True).start()
+    async def offload(self, blocking_call: Callable[[], T]) -> T:
+        return blocking_call()
+
+    async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
+        if lane is None:  # gRPC draws on the requests from a thread of its own.
+            requests = itertools.chain([AttachRequest(lease_id=lease_id)], self._requests())
+            _start(self._receive, self.stubs.queue.Attach(requests, metadata=self._metadata))
+        else:
+            _start(self._send_on_lane, lane)
+            _start(self._receive, _lane_responses(lane))
 
     def wake(self) -> None:
         self._signals.put("send")
@@ -83,11 +94,16 @@ class BlockingTransport(Transport):
 
     async def close(self) -> None:
         self.hang_up()
-        self.channel.close()
+        for channel in self._channels:
+            channel.close()
 
-    def _requests(self, lease_id: str) -> Iterator[AttachRequest]:
-        """gRPC draws on this from a thread of its own."""
-        yield AttachRequest(lease_id=lease_id)
+    def _send_on_lane(self, lane: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # The receiver hears why.
+            for request in self._requests():
+                lane.sendall(frame(request.SerializeToString()))
+            lane.shutdown(socket.SHUT_RDWR)
+
+    def _requests(self) -> Iterator[AttachRequest]:
         flush_at: float | None = None
         while True:
             try:
@@ -104,11 +120,22 @@ class BlockingTransport(Transport):
             else:
                 yield from iter(self.outbox.take, None)
 
-    def _receive(self, call: Any) -> None:
+    def _receive(self, responses: Iterable[AttachResponse]) -> None:
         try:
-            for response in call:
+            for response in responses:
                 self.outbox.receive(response)
             self._detached(None)
         except grpc.RpcError as failure:
             self._detached(failure)
         self.hang_up()
+
+
+def _lane_responses(lane: socket.socket) -> Iterator[AttachResponse]:
+    responses = ResponseParser()
+    with lane, contextlib.suppress(ConnectionError):
+        while data := lane.recv(1 << 16):
+            yield from responses.feed(data)
+
+
+def _start(work: Callable[[T], None], argument: T) -> None:
+    threading.Thread(target=work, args=[argument], name="deviced", daemon=True).start()

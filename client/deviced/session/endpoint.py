@@ -17,7 +17,7 @@ from deviced.common.address import (
 from deviced.common.errors import Error, InvalidArgument, Unavailable
 from deviced.common.status import from_status
 from deviced.v1 import (
-    array_pb2_grpc,
+    array_pb2,
     container_pb2_grpc,
     device_pb2_grpc,
     event_pb2_grpc,
@@ -92,9 +92,19 @@ class Endpoint:
         return Unavailable(f"no deviced server answers at {self.address}: {hint} ({cause})")
 
 
+class BulkStubs:
+    """ArrayService, with its chunks left encoded for `deviced.common.chunks`."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        service = f"/{array_pb2.DESCRIPTOR.services_by_name['ArrayService'].full_name}"
+        self.upload: Any = channel.stream_unary(f"{service}/Upload")
+        self.download: grpc.UnaryStreamMultiCallable[array_pb2.DownloadRequest, bytes] = (
+            channel.unary_stream(f"{service}/Download", array_pb2.DownloadRequest.SerializeToString)
+        )
+
+
 class Stubs:
     def __init__(self, channel: grpc.Channel) -> None:
-        self.arrays = array_pb2_grpc.ArrayServiceStub(channel)
         self.containers = container_pb2_grpc.ContainerServiceStub(channel)
         self.devices = device_pb2_grpc.DeviceServiceStub(channel)
         self.events = event_pb2_grpc.EventServiceStub(channel)

@@ -6,7 +6,7 @@ by the time it runs. Only frees wait a moment, to share a message with whatever 
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from deviced.common import limits
@@ -121,6 +121,11 @@ class Outbox:
                         queue.stream_errors[failure.stream] = failure.error
                 case "executor_loss":
                     self.lose_executor(notice.executor_loss.executor_id, notice.executor_loss.error)
+                case "region_release":
+                    if queue := self._queues.get(notice.region_release.executor_id):
+                        queue.on_region_release(notice.region_release.region)
+                case "ending":
+                    self.fail(Error.from_proto(notice.ending))
                 # A rejection needs no handling: it also fails the stream and the results.
 
     def lose_executor(self, executor_id: int, loss: error_pb2.Error) -> None:
@@ -151,6 +156,7 @@ class Queue:
         self.failure = outbox.failure
         self.frees: deque[int] = deque()
         self.stream_errors: dict[int, error_pb2.Error | None] = {}  # For each open stream.
+        self.on_region_release: Callable[[int], None] = lambda region: None
         self._outbox = outbox
         self._open_batch()
 
@@ -215,6 +221,16 @@ class Queue:
             if after is not None:
                 self._append(after, limits.COMMAND_WEIGHT)
             self._batch.query.CopyFrom(query)
+            self._outbox.seal(self, promise)
+        return promise
+
+    def read(self, array: int, max_bytes: int = 0, region: int = 0) -> Promise:
+        """Ends the batch with a Read query."""
+        promise = Promise()
+        with self._outbox.lock:
+            self.check_alive()
+            read = self._batch.query.read
+            read.array, read.max_bytes, read.region = array, max_bytes, region
             self._outbox.seal(self, promise)
         return promise
 

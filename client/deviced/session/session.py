@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import socket
 import sys
 import threading
 import weakref
@@ -14,7 +15,9 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from deviced.common import limits
+from deviced.common.address import UnixAddress
 from deviced.common.errors import DeadlineExceeded, Error, FailedPrecondition
+from deviced.session.lane import Lane
 from deviced.session.promise import Promise
 from deviced.session.transport import Responses, Transport, timed_out
 from deviced.v1 import error_pb2, lease_pb2
@@ -38,6 +41,8 @@ class Session:
         self.lease_id = lease.lease_id
         self.client_id = lease.client_id
         self.new_handle = itertools.count(1).__next__
+        self.lane: Lane | None = None
+        self._lane_socket: socket.socket | None = None
         self._refusal: error_pb2.Error | None = None  # Set once no call may be made.
         self._hang_up = weakref.finalize(self, transport.hang_up)
         _sessions.add(self)
@@ -58,7 +63,7 @@ class Session:
                 timeout=min(wait, limits.MAX_LEASE_SECONDS) if wait > 0 else _CONNECT_SECONDS,
             )
             session = cls(transport, lease)
-            transport.attach(lease.lease_id)
+            await session._attach(lease.has_lane)
             await session.answer(transport.outbox.attached, _CONNECT_SECONDS)
         except BaseException as failure:
             await transport.close()
@@ -113,6 +118,14 @@ class Session:
         finally:
             await self.transport.close()
 
+    async def _attach(self, has_lane: bool) -> None:
+        address = self.transport.endpoint.address
+        if has_lane and isinstance(address, UnixAddress):
+            lane = Lane(address.lane_path)
+            self._lane_socket = lane.attach(self.lease_id)
+            self.lane = lane if self._lane_socket else None
+        await self.transport.attach(self.lease_id, self._lane_socket)
+
     def _check_usable(self) -> None:
         if self._refusal is not None:
             raise Error.from_proto(self._refusal)
@@ -131,6 +144,8 @@ def _disown_sessions() -> None:
             FailedPrecondition("this client was made before a fork; connect again here", "FORKED")
         )
         _inherited.append(session)
+        if session._lane_socket is not None:
+            session._lane_socket.close()  # Or the parent's lease would outlive the parent.
 
 
 if os.name == "posix":

@@ -5,6 +5,8 @@ suspend, so they need no event loop, and work inside somebody else's.
 """
 
 import abc
+import functools
+import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
@@ -12,11 +14,13 @@ from typing import Any, ClassVar, TypeVar
 import grpc
 
 from deviced.common.errors import DeadlineExceeded, Error, LeaseExpired
-from deviced.session.endpoint import Endpoint, Stubs
+from deviced.session.endpoint import BulkStubs, Endpoint, Stubs
 from deviced.session.outbox import Outbox
 from deviced.session.promise import Promise
 
 T = TypeVar("T")
+
+_MALLOC_NUDGE_BYTES = 16 << 20
 
 # Gives a call's next response, or None after the last.
 Responses = Callable[[], Awaitable[T | None]]
@@ -27,10 +31,20 @@ class Transport(abc.ABC):
 
     def __init__(self, endpoint: Endpoint, api: Any) -> None:
         self.endpoint = endpoint
-        self.channel = endpoint.open_channel(api)
-        self.stubs = Stubs(self.channel)
+        self._api = api
+        self._channels = [endpoint.open_channel(api)]
+        self.stubs = Stubs(self._channels[0])
         self.outbox = Outbox(self)
         self._metadata = endpoint.metadata
+
+    @functools.cached_property
+    def bulk(self) -> BulkStubs:
+        """Chunks get a connection of their own, so that commands never queue behind them."""
+        self._channels.append(channel := self.endpoint.open_channel(self._api))
+        # Freeing one large block raises glibc's thresholds. Otherwise each chunk's buffer would
+        # go back to the kernel, and page faults would halve the rate.
+        bytes(_MALLOC_NUDGE_BYTES)
+        return BulkStubs(channel)
 
     @abc.abstractmethod
     def drive(self, steps: Coroutine[Any, Any, Any]) -> Any:
@@ -55,8 +69,11 @@ class Transport(abc.ABC):
         """Returns when the promise is fulfilled or the time is up."""
 
     @abc.abstractmethod
-    def attach(self, lease_id: str) -> None:
-        """Starts carrying the outbox's batches and the server's notices."""
+    async def offload(self, blocking_call: Callable[[], T]) -> T: ...
+
+    @abc.abstractmethod
+    async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
+        """Starts carrying batches and notices: on an attached lane, or else on a gRPC call."""
 
     @abc.abstractmethod
     def wake(self) -> None: ...
@@ -76,7 +93,8 @@ class Transport(abc.ABC):
         if not isinstance(error, LeaseExpired):
             error = LeaseExpired(
                 f"the connection to {self.endpoint.address} has ended, and with it this client's "
-                f"streams and arrays; connect again ({failure and failure.details()})"
+                f"streams and arrays; connect again"
+                + (f" ({failure.details()})" if failure else "")
             )
         self.outbox.fail(error)
 

@@ -41,6 +41,8 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     DATA_TYPE_FLOAT64: _DataType.ValueType  # 12
     DATA_TYPE_COMPLEX64: _DataType.ValueType  # 13
     DATA_TYPE_COMPLEX128: _DataType.ValueType  # 14
+    DATA_TYPE_BFLOAT16: _DataType.ValueType  # 15
+    """For storage: arrays of it can be converted and rearranged, but not computed on."""
 
 class DataType(_DataType, metaclass=_DataTypeEnumTypeWrapper):
     """The type of an array's elements."""
@@ -60,6 +62,8 @@ DATA_TYPE_FLOAT32: DataType.ValueType  # 11
 DATA_TYPE_FLOAT64: DataType.ValueType  # 12
 DATA_TYPE_COMPLEX64: DataType.ValueType  # 13
 DATA_TYPE_COMPLEX128: DataType.ValueType  # 14
+DATA_TYPE_BFLOAT16: DataType.ValueType  # 15
+"""For storage: arrays of it can be converted and rearranged, but not computed on."""
 Global___DataType: _TypeAlias = DataType  # noqa: Y015
 
 @_typing.final

@@ -128,19 +128,23 @@ class CreateLeaseResponse(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    HAS_LANE_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """A secret: whoever knows it can use the lease."""
     client_id: _builtins.int
     """The id under which ListClients shows this lease."""
     timeout_seconds: _builtins.float
+    has_lane: _builtins.bool
+    """Whether this lease may use the same-host lane, whose path is the gRPC socket's plus ".lane"."""
     def __init__(
         self,
         *,
         lease_id: _builtins.str = ...,
         client_id: _builtins.int = ...,
         timeout_seconds: _builtins.float = ...,
+        has_lane: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "lease_id", b"lease_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "has_lane", b"has_lane", "lease_id", b"lease_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___CreateLeaseResponse: _TypeAlias = CreateLeaseResponse  # noqa: Y015

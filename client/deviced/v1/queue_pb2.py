@@ -27,7 +27,7 @@ from deviced.v1 import error_pb2 as deviced_dot_v1_dot_error__pb2
 from deviced.v1 import primitive_pb2 as deviced_dot_v1_dot_primitive__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/queue.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\"\xba\x01\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x13\n\x0b\x65xecutor_id\x18\x02 \x01(\x04\x12\x32\n\nprimitives\x18\x03 \x03(\x0b\x32\x1e.deviced.v1.PrimitiveReference\x12%\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x13.deviced.v1.Command\x12 \n\x05query\x18\x05 \x01(\x0b\x32\x11.deviced.v1.Query\x12\r\n\x05\x66rees\x18\x06 \x03(\x04\"m\n\x12PrimitiveReference\x12?\n\x14primitive_descriptor\x18\x01 \x01(\x0b\x32\x1f.deviced.v1.PrimitiveDescriptorH\x00\x12\x0e\n\x04held\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\x89\x02\n\x07\x43ommand\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x1e\n\x03run\x18\x02 \x01(\x0b\x32\x0f.deviced.v1.RunH\x00\x12$\n\x06upload\x18\x03 \x01(\x0b\x32\x12.deviced.v1.UploadH\x00\x12\x10\n\x06record\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04wait\x18\x05 \x01(\x04H\x00\x12\'\n\x06\x63reate\x18\x06 \x01(\x0b\x32\x15.deviced.v1.NewStreamH\x00\x12\x12\n\x08set_name\x18\x07 \x01(\tH\x00\x12$\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x12.deviced.v1.CancelH\x00\x12\x1b\n\x11return_sub_stream\x18\t \x01(\x04H\x00\x42\x06\n\x04kind\"^\n\x03Run\x12\x11\n\tprimitive\x18\x01 \x01(\r\x12\x0e\n\x06inputs\x18\x02 \x03(\x04\x12#\n\x07scalars\x18\x03 \x03(\x0b\x32\x12.deviced.v1.Scalar\x12\x0f\n\x07outputs\x18\x04 \x03(\x04\"[\n\x06Upload\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63hunked\x18\x04 \x01(\x08\"+\n\tNewStream\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x11\"\x08\n\x06\x43\x61ncel\"c\n\x05Query\x12\x0e\n\x04sync\x18\x01 \x01(\x04H\x00\x12 \n\x04read\x18\x02 \x01(\x0b\x32\x10.deviced.v1.ReadH\x00\x12 \n\x04\x63opy\x18\x03 \x01(\x0b\x32\x10.deviced.v1.CopyH\x00\x42\x06\n\x04kind\"(\n\x04Read\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12\x11\n\tmax_bytes\x18\x02 \x01(\r\"G\n\x04\x43opy\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12\x1a\n\x12source_executor_id\x18\x02 \x01(\x04\x12\x14\n\x0csource_array\x18\x03 \x01(\x04\"\x85\x01\n\x06\x41nswer\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\x12#\n\x04spec\x18\x03 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63ompleted_ns\x18\x05 \x01(\x04\"\xca\x01\n\x06Notice\x12$\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12\x33\n\x0estream_failure\x18\x02 \x01(\x0b\x32\x19.deviced.v1.StreamFailureH\x00\x12*\n\trejection\x18\x03 \x01(\x0b\x32\x15.deviced.v1.RejectionH\x00\x12\x31\n\rexecutor_loss\x18\x04 \x01(\x0b\x32\x18.deviced.v1.ExecutorLossH\x00\x42\x06\n\x04kind\"V\n\rStreamFailure\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x0e\n\x06stream\x18\x02 \x01(\x04\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.deviced.v1.Error\"?\n\tRejection\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"E\n\x0c\x45xecutorLoss\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"D\n\x0e\x45nqueueRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12 \n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Batch\"5\n\x0f\x45nqueueResponse\x12\"\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Answer\"E\n\rAttachRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\"\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x11.deviced.v1.Batch\"5\n\x0e\x41ttachResponse\x12#\n\x07notices\x18\x01 \x03(\x0b\x32\x12.deviced.v1.Notice2\x97\x01\n\x0cQueueService\x12\x42\n\x07\x45nqueue\x12\x1a.deviced.v1.EnqueueRequest\x1a\x1b.deviced.v1.EnqueueResponse\x12\x43\n\x06\x41ttach\x12\x19.deviced.v1.AttachRequest\x1a\x1a.deviced.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/queue.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\"\xba\x01\n\x05\x42\x61tch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x13\n\x0b\x65xecutor_id\x18\x02 \x01(\x04\x12\x32\n\nprimitives\x18\x03 \x03(\x0b\x32\x1e.deviced.v1.PrimitiveReference\x12%\n\x08\x63ommands\x18\x04 \x03(\x0b\x32\x13.deviced.v1.Command\x12 \n\x05query\x18\x05 \x01(\x0b\x32\x11.deviced.v1.Query\x12\r\n\x05\x66rees\x18\x06 \x03(\x04\"m\n\x12PrimitiveReference\x12?\n\x14primitive_descriptor\x18\x01 \x01(\x0b\x32\x1f.deviced.v1.PrimitiveDescriptorH\x00\x12\x0e\n\x04held\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\x89\x02\n\x07\x43ommand\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x1e\n\x03run\x18\x02 \x01(\x0b\x32\x0f.deviced.v1.RunH\x00\x12$\n\x06upload\x18\x03 \x01(\x0b\x32\x12.deviced.v1.UploadH\x00\x12\x10\n\x06record\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04wait\x18\x05 \x01(\x04H\x00\x12\'\n\x06\x63reate\x18\x06 \x01(\x0b\x32\x15.deviced.v1.NewStreamH\x00\x12\x12\n\x08set_name\x18\x07 \x01(\tH\x00\x12$\n\x06\x63\x61ncel\x18\x08 \x01(\x0b\x32\x12.deviced.v1.CancelH\x00\x12\x1b\n\x11return_sub_stream\x18\t \x01(\x04H\x00\x42\x06\n\x04kind\"^\n\x03Run\x12\x11\n\tprimitive\x18\x01 \x01(\r\x12\x0e\n\x06inputs\x18\x02 \x03(\x04\x12#\n\x07scalars\x18\x03 \x03(\x0b\x32\x12.deviced.v1.Scalar\x12\x0f\n\x07outputs\x18\x04 \x03(\x04\"k\n\x06Upload\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63hunked\x18\x04 \x01(\x08\x12\x0e\n\x06region\x18\x05 \x01(\x04\"+\n\tNewStream\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x11\"\x08\n\x06\x43\x61ncel\"c\n\x05Query\x12\x0e\n\x04sync\x18\x01 \x01(\x04H\x00\x12 \n\x04read\x18\x02 \x01(\x0b\x32\x10.deviced.v1.ReadH\x00\x12 \n\x04\x63opy\x18\x03 \x01(\x0b\x32\x10.deviced.v1.CopyH\x00\x42\x06\n\x04kind\"8\n\x04Read\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12\x11\n\tmax_bytes\x18\x02 \x01(\r\x12\x0e\n\x06region\x18\x03 \x01(\x04\"G\n\x04\x43opy\x12\r\n\x05\x61rray\x18\x01 \x01(\x04\x12\x1a\n\x12source_executor_id\x18\x02 \x01(\x04\x12\x14\n\x0csource_array\x18\x03 \x01(\x04\"\x85\x01\n\x06\x41nswer\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\x12#\n\x04spec\x18\x03 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63ompleted_ns\x18\x05 \x01(\x04\"\xa4\x02\n\x06Notice\x12$\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12\x33\n\x0estream_failure\x18\x02 \x01(\x0b\x32\x19.deviced.v1.StreamFailureH\x00\x12*\n\trejection\x18\x03 \x01(\x0b\x32\x15.deviced.v1.RejectionH\x00\x12\x31\n\rexecutor_loss\x18\x04 \x01(\x0b\x32\x18.deviced.v1.ExecutorLossH\x00\x12\x33\n\x0eregion_release\x18\x05 \x01(\x0b\x32\x19.deviced.v1.RegionReleaseH\x00\x12#\n\x06\x65nding\x18\x06 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x42\x06\n\x04kind\"V\n\rStreamFailure\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x0e\n\x06stream\x18\x02 \x01(\x04\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.deviced.v1.Error\"?\n\tRejection\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"E\n\x0c\x45xecutorLoss\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"4\n\rRegionRelease\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x0e\n\x06region\x18\x02 \x01(\x04\"D\n\x0e\x45nqueueRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12 \n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Batch\"5\n\x0f\x45nqueueResponse\x12\"\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Answer\"E\n\rAttachRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\"\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x11.deviced.v1.Batch\"5\n\x0e\x41ttachResponse\x12#\n\x07notices\x18\x01 \x03(\x0b\x32\x12.deviced.v1.Notice2\x97\x01\n\x0cQueueService\x12\x42\n\x07\x45nqueue\x12\x1a.deviced.v1.EnqueueRequest\x1a\x1b.deviced.v1.EnqueueResponse\x12\x43\n\x06\x41ttach\x12\x19.deviced.v1.AttachRequest\x1a\x1a.deviced.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,35 +43,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUN']._serialized_start=682
   _globals['_RUN']._serialized_end=776
   _globals['_UPLOAD']._serialized_start=778
-  _globals['_UPLOAD']._serialized_end=869
-  _globals['_NEWSTREAM']._serialized_start=871
-  _globals['_NEWSTREAM']._serialized_end=914
-  _globals['_CANCEL']._serialized_start=916
-  _globals['_CANCEL']._serialized_end=924
-  _globals['_QUERY']._serialized_start=926
-  _globals['_QUERY']._serialized_end=1025
-  _globals['_READ']._serialized_start=1027
-  _globals['_READ']._serialized_end=1067
-  _globals['_COPY']._serialized_start=1069
-  _globals['_COPY']._serialized_end=1140
-  _globals['_ANSWER']._serialized_start=1143
-  _globals['_ANSWER']._serialized_end=1276
-  _globals['_NOTICE']._serialized_start=1279
-  _globals['_NOTICE']._serialized_end=1481
-  _globals['_STREAMFAILURE']._serialized_start=1483
-  _globals['_STREAMFAILURE']._serialized_end=1569
-  _globals['_REJECTION']._serialized_start=1571
-  _globals['_REJECTION']._serialized_end=1634
-  _globals['_EXECUTORLOSS']._serialized_start=1636
-  _globals['_EXECUTORLOSS']._serialized_end=1705
-  _globals['_ENQUEUEREQUEST']._serialized_start=1707
-  _globals['_ENQUEUEREQUEST']._serialized_end=1775
-  _globals['_ENQUEUERESPONSE']._serialized_start=1777
-  _globals['_ENQUEUERESPONSE']._serialized_end=1830
-  _globals['_ATTACHREQUEST']._serialized_start=1832
-  _globals['_ATTACHREQUEST']._serialized_end=1901
-  _globals['_ATTACHRESPONSE']._serialized_start=1903
-  _globals['_ATTACHRESPONSE']._serialized_end=1956
-  _globals['_QUEUESERVICE']._serialized_start=1959
-  _globals['_QUEUESERVICE']._serialized_end=2110
+  _globals['_UPLOAD']._serialized_end=885
+  _globals['_NEWSTREAM']._serialized_start=887
+  _globals['_NEWSTREAM']._serialized_end=930
+  _globals['_CANCEL']._serialized_start=932
+  _globals['_CANCEL']._serialized_end=940
+  _globals['_QUERY']._serialized_start=942
+  _globals['_QUERY']._serialized_end=1041
+  _globals['_READ']._serialized_start=1043
+  _globals['_READ']._serialized_end=1099
+  _globals['_COPY']._serialized_start=1101
+  _globals['_COPY']._serialized_end=1172
+  _globals['_ANSWER']._serialized_start=1175
+  _globals['_ANSWER']._serialized_end=1308
+  _globals['_NOTICE']._serialized_start=1311
+  _globals['_NOTICE']._serialized_end=1603
+  _globals['_STREAMFAILURE']._serialized_start=1605
+  _globals['_STREAMFAILURE']._serialized_end=1691
+  _globals['_REJECTION']._serialized_start=1693
+  _globals['_REJECTION']._serialized_end=1756
+  _globals['_EXECUTORLOSS']._serialized_start=1758
+  _globals['_EXECUTORLOSS']._serialized_end=1827
+  _globals['_REGIONRELEASE']._serialized_start=1829
+  _globals['_REGIONRELEASE']._serialized_end=1881
+  _globals['_ENQUEUEREQUEST']._serialized_start=1883
+  _globals['_ENQUEUEREQUEST']._serialized_end=1951
+  _globals['_ENQUEUERESPONSE']._serialized_start=1953
+  _globals['_ENQUEUERESPONSE']._serialized_end=2006
+  _globals['_ATTACHREQUEST']._serialized_start=2008
+  _globals['_ATTACHREQUEST']._serialized_end=2077
+  _globals['_ATTACHRESPONSE']._serialized_start=2079
+  _globals['_ATTACHRESPONSE']._serialized_end=2132
+  _globals['_QUEUESERVICE']._serialized_start=2135
+  _globals['_QUEUESERVICE']._serialized_end=2286
 # @@protoc_insertion_point(module_scope)

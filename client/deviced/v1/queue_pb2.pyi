@@ -202,12 +202,17 @@ class Upload(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     CHUNKED_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
     array: _builtins.int
     """A new handle."""
     data: _builtins.bytes
-    """All of the array's bytes, unless `chunked` is set."""
+    """All of the array's bytes, unless `chunked` or `region` is set."""
     chunked: _builtins.bool
     """The bytes follow by ArrayService.Upload or by a Copy query, and the stream waits for them."""
+    region: _builtins.int
+    """The bytes are at the start of this region (lane.proto), which becomes the array's memory. The
+    client must leave it alone until a RegionRelease notice.
+    """
     @_builtins.property
     def spec(self) -> _array_pb2.ArraySpec: ...
     def __init__(
@@ -217,10 +222,11 @@ class Upload(_message.Message):
         spec: _array_pb2.ArraySpec | None = ...,
         data: _builtins.bytes = ...,
         chunked: _builtins.bool = ...,
+        region: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "chunked", b"chunked", "data", b"data", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "chunked", b"chunked", "data", b"data", "region", b"region", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Upload: _TypeAlias = Upload  # noqa: Y015
@@ -293,24 +299,28 @@ Global___Query: _TypeAlias = Query  # noqa: Y015
 
 @_typing.final
 class Read(_message.Message):
-    """Waits for a small array and returns its bytes."""
+    """Waits for an array and returns its bytes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ARRAY_FIELD_NUMBER: _builtins.int
     MAX_BYTES_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
     array: _builtins.int
     max_bytes: _builtins.int
     """A larger array is refused. The lease's backlog counts this many bytes until the answer is sent.
     0 means the largest size, 1 MiB.
     """
+    region: _builtins.int
+    """Puts the bytes, however many, at the start of this region (lane.proto) and not in the answer."""
     def __init__(
         self,
         *,
         array: _builtins.int = ...,
         max_bytes: _builtins.int = ...,
+        region: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "max_bytes", b"max_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "max_bytes", b"max_bytes", "region", b"region"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Read: _TypeAlias = Read  # noqa: Y015
@@ -388,6 +398,8 @@ class Notice(_message.Message):
     STREAM_FAILURE_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
     EXECUTOR_LOSS_FIELD_NUMBER: _builtins.int
+    REGION_RELEASE_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def answer(self) -> Global___Answer: ...
     @_builtins.property
@@ -396,6 +408,12 @@ class Notice(_message.Message):
     def rejection(self) -> Global___Rejection: ...
     @_builtins.property
     def executor_loss(self) -> Global___ExecutorLoss: ...
+    @_builtins.property
+    def region_release(self) -> Global___RegionRelease: ...
+    @_builtins.property
+    def ending(self) -> _error_pb2.Error:
+        """Why the call ends. Only the lane sends it, as it has no status."""
+
     def __init__(
         self,
         *,
@@ -403,12 +421,14 @@ class Notice(_message.Message):
         stream_failure: Global___StreamFailure | None = ...,
         rejection: Global___Rejection | None = ...,
         executor_loss: Global___ExecutorLoss | None = ...,
+        region_release: Global___RegionRelease | None = ...,
+        ending: _error_pb2.Error | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "executor_loss", b"executor_loss", "kind", b"kind", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "executor_loss", b"executor_loss", "kind", b"kind", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["answer", "stream_failure", "rejection", "executor_loss"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["answer", "stream_failure", "rejection", "executor_loss", "region_release", "ending"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -488,6 +508,27 @@ class ExecutorLoss(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ExecutorLoss: _TypeAlias = ExecutorLoss  # noqa: Y015
+
+@_typing.final
+class RegionRelease(_message.Message):
+    """The array that an Upload put in a region has gone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXECUTOR_ID_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    executor_id: _builtins.int
+    region: _builtins.int
+    def __init__(
+        self,
+        *,
+        executor_id: _builtins.int = ...,
+        region: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor_id", b"executor_id", "region", b"region"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___RegionRelease: _TypeAlias = RegionRelease  # noqa: Y015
 
 @_typing.final
 class EnqueueRequest(_message.Message):

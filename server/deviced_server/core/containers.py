@@ -96,6 +96,15 @@ class Containers:
     def resources(self, container: str) -> Mapping[str, Resource]:
         return self.by_name.get(self._checked(container), {})
 
+    def arrays(self, container: str, names: Iterable[str]) -> dict[str, PinnedArray]:
+        """Returns the named arrays, or with no names, all of them."""
+        named = {name: self.get(container, name) for name in names}
+        for name, resource in named.items():
+            if isinstance(resource, Primitive):
+                raise InvalidArgument(f"{name!r} is a primitive, and no array", "NOT_AN_ARRAY")
+        found = named or self.resources(container)
+        return {name: each for name, each in found.items() if isinstance(each, PinnedArray)}
+
     def clear(self, containers: Iterable[str]) -> None:
         """Takes names literally. With none, it drops the default container."""
         for container in self.by_name.keys() & (set(containers) or {self._default_name}):

@@ -150,7 +150,7 @@ def _check_sequence(lease: Lease, batch: Batch) -> None:
 
 def _answer_weight(batch: Batch) -> int:
     read = batch.query.read
-    most = (
-        min(read.max_bytes or limits.MAX_CHUNK_BYTES, limits.MAX_CHUNK_BYTES) if read.array else 0
-    )
+    if read.region or not read.array:
+        return limits.COMMAND_WEIGHT
+    most = min(read.max_bytes or limits.MAX_CHUNK_BYTES, limits.MAX_CHUNK_BYTES)
     return limits.COMMAND_WEIGHT + most

@@ -1,8 +1,10 @@
 """An open executor, as the server sees it."""
 
+import io
+
 from deviced.common.errors import Error
 from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
-from deviced_server.core.containers import Containers
+from deviced_server.core.containers import Containers, PinnedArray
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.executor import link_pb2
 from deviced_server.executor.link import Link, Pin
@@ -35,6 +37,11 @@ class Executor:
         failure = link_pb2.PinnedFailure(pin=pin.number, error=error.to_proto())
         self.link.send(link_pb2.Call(pin_failure=failure))
         return pin
+
+    async def share(self, array: PinnedArray) -> io.FileIO:
+        """Returns a sealed memfd of the array's memory. The first call moves the array there."""
+        await (pending := self.link.ask(link_pb2.Call(share_array=array.pin.number)))
+        return pending.memfd
 
     async def stats(self, *, by_client: bool = False) -> link_pb2.Stats:
         return (await self.link.ask(link_pb2.Call(get_stats=by_client))).stats

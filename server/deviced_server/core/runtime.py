@@ -109,8 +109,9 @@ class Runtime:
             if news.HasField("congested"):
                 lease.backlog.set_congested(executor.id, news.congested)
                 return
-            if news.notice.HasField("stream_failure"):
-                news.notice.stream_failure.executor_id = executor.id
+            for kind in ("stream_failure", "region_release"):
+                if news.notice.HasField(kind):
+                    getattr(news.notice, kind).executor_id = executor.id
             lease.notify(news.notice)
 
     def _bury(self, executor: Executor, loss: error_pb2.Error) -> None:

@@ -1,9 +1,11 @@
 """One lease's use of one executor: the only way to reach its handles there."""
 
+import io
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
+from deviced.v1.lane_pb2 import NewRegion
 from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
@@ -42,6 +44,10 @@ class Tenancy:
         pin = self.executor.link.new_pin()
         return pin, self.ask(Call(pin_array=Binding(pin=pin.number, handle=handle)))
 
+    async def new_region(self, wanted: NewRegion) -> io.FileIO:
+        await (pending := self.ask(Call(new_region=wanted)))
+        return pending.memfd
+
     def hold(self, primitive: Primitive, handle: int) -> None:
         self.check_alive()
         if handle == 0:
@@ -67,5 +73,7 @@ class Tenancy:
         pinned = {n: self.pin_array(h) for n, h in handles.items() if h not in held}
         for name, (pin, completion) in pinned.items():
             info = (await completion).array
+            if info.client_can_write:  # Others are about to rely on it.
+                await self.ask(Call(protect_array=pin.number))
             found[name] = PinnedArray(pin, info.spec, info.size_bytes)
         return found

@@ -50,7 +50,7 @@ class Writer:
         self._pin = self._link.new_pin()
         self._room = tenancy.ask(Call(begin_upload=Binding(pin=self._pin.number, handle=handle)))
 
-    async def fill(self, source: Callable[[ArraySpec], AsyncIterable[bytes]]) -> None:
+    async def fill(self, source: Callable[[ArraySpec], AsyncIterable[bytes | memoryview]]) -> None:
         """However this ends, the array is then complete or failed, and its stream goes on."""
         ending = EndUpload(pin=self._pin.number)
         try:
@@ -63,7 +63,9 @@ class Writer:
             verdict = self._link.ask(Call(end_upload=ending))
         await verdict
 
-    async def _write(self, source: Callable[[ArraySpec], AsyncIterable[bytes]]) -> None:
+    async def _write(
+        self, source: Callable[[ArraySpec], AsyncIterable[bytes | memoryview]]
+    ) -> None:
         array = (await self._room).array
         missing = array.size_bytes
         async for chunk in source(array.spec):

@@ -1,4 +1,4 @@
-"""An executor process. Its arguments are the descriptors for the server's calls and its replies."""
+"""An executor process. Its arguments are the descriptors of the link's three sockets."""
 
 import contextlib
 import ctypes

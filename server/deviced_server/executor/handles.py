@@ -4,10 +4,11 @@ from typing import TypeVar
 
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, Error, InvalidArgument, NotFound, ResourceExhausted
+from deviced_server.executor.sharing import Region
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Array, Event
 
-Named = Array | Event | Stream
+Named = Array | Event | Region | Stream
 T = TypeVar("T", bound=Named)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import itertools
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from array import array
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-from deviced.common.errors import DeviceLost, Error, Unavailable
+from deviced.common.errors import DeviceLost, Error, ResourceExhausted, Unavailable
 from deviced.v1 import device_pb2, error_pb2
 from deviced.v1.queue_pb2 import Batch
 from deviced_server.executor.frames import HEADER, PLAIN, frame
@@ -24,6 +25,8 @@ _OPENING_SECONDS = 60
 
 class PendingReply:
     """Awaiting it gives the reply or raises its error. Dropping it is harmless."""
+
+    memfd: io.FileIO  # If the reply has one.
 
     def __init__(self) -> None:
         self.payload = b""
@@ -53,6 +56,7 @@ class Link(asyncio.Protocol):
     """Calls reach the executor in the order sent, and each gets a reply, even if it dies."""
 
     _transport: asyncio.Transport
+    _memfds: socket.socket
 
     def __init__(self, device: str, process: subprocess.Popen[bytes]) -> None:
         self.pid = process.pid
@@ -75,11 +79,13 @@ class Link(asyncio.Protocol):
         """Starts an executor process, and waits until it has opened the device."""
         try:
             # A socket for each direction: on a shared one, reading a reply would wake the
-            # executor for nothing.
+            # executor for nothing. A third passes memfds, which asyncio's transports cannot.
             with contextlib.ExitStack() as unused:
-                pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(2)]
+                pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(3)]
                 link = cls(device.name, spawn_executor(*(theirs for _, theirs in pairs)))
-                calls, replies = (socket.socket(fileno=ours.detach()) for ours, _ in pairs)
+                calls, replies, link._memfds = (
+                    socket.socket(fileno=ours.detach()) for ours, _ in pairs
+                )
             link._transport, _ = await link._loop.create_unix_connection(lambda: link, sock=calls)
             await link._loop.create_unix_connection(lambda: link, sock=replies)
             timer = link._loop.call_later(_OPENING_SECONDS, link._lose, "took too long to start")
@@ -91,7 +97,7 @@ class Link(asyncio.Protocol):
             raise Unavailable(f"cannot open {device.name}: {failure}", "OPEN_FAILED") from None
         return link
 
-    def send(self, call: Call, client: int = 0, payload: bytes = b"") -> None:
+    def send(self, call: Call, client: int = 0, payload: bytes | memoryview = b"") -> None:
         """Sends a call that has no reply."""
         self._write(call.SerializeToString(), payload, PLAIN, client, None)
 
@@ -117,7 +123,12 @@ class Link(asyncio.Protocol):
         await self._reaped.wait()
 
     def _write(
-        self, message: bytes, payload: bytes, kind: int, client: int, on_reply: OnReply | None
+        self,
+        message: bytes,
+        payload: bytes | memoryview,
+        kind: int,
+        client: int,
+        on_reply: OnReply | None,
     ) -> None:
         if self.loss is not None:
             if on_reply is not None:
@@ -130,6 +141,14 @@ class Link(asyncio.Protocol):
         if not self._transport.is_closing():
             head = frame(message, len(payload), kind, call_id, client)
             self._transport.writelines((head, payload))
+
+    def _receive_memfd(self, reply: Reply, on_reply: OnReply) -> None:
+        """It was sent before its reply, so this never waits."""
+        assert isinstance(on_reply, PendingReply)
+        if descriptors := socket.recv_fds(self._memfds, 1, 1)[1]:
+            on_reply.memfd = io.FileIO(descriptors[0])
+        else:
+            reply.error.CopyFrom(ResourceExhausted("the server has too many open files").to_proto())
 
     def _unpin(self, number: int) -> None:
         if self.loss is None:  # The garbage collector may call this from any thread.
@@ -172,7 +191,10 @@ class Link(asyncio.Protocol):
                 Reply.FromString(data[body : body + message_bytes]) if message_bytes else Reply()
             )
             if call_id:
-                self._awaited.pop(call_id)(reply, data[end - payload_bytes : end])
+                on_reply = self._awaited.pop(call_id)
+                if message_bytes and reply.has_memfd:
+                    self._receive_memfd(reply, on_reply)
+                on_reply(reply, data[end - payload_bytes : end])
             else:
                 self.on_news(client, reply)
             start = end
@@ -187,4 +209,5 @@ class Link(asyncio.Protocol):
         # The socket closes last of all when a process ends, so this wait is brief.
         self._process.kill()
         self._lose(describe_exit(self._process.wait()))
+        self._memfds.close()
         self._reaped.set()

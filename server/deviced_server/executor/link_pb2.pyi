@@ -11,6 +11,7 @@ from deviced.v1 import device_pb2 as _device_pb2
 from deviced.v1 import error_pb2 as _error_pb2
 from deviced.v1 import event_pb2 as _event_pb2
 from deviced.v1 import executor_pb2 as _executor_pb2
+from deviced.v1 import lane_pb2 as _lane_pb2
 from deviced.v1 import primitive_pb2 as _primitive_pb2
 from deviced.v1 import queue_pb2 as _queue_pb2
 from deviced.v1 import stream_pb2 as _stream_pb2
@@ -52,6 +53,9 @@ class Call(_message.Message):
     GET_EVENT_FIELD_NUMBER: _builtins.int
     GET_STATS_FIELD_NUMBER: _builtins.int
     END_LEASE_FIELD_NUMBER: _builtins.int
+    NEW_REGION_FIELD_NUMBER: _builtins.int
+    SHARE_ARRAY_FIELD_NUMBER: _builtins.int
+    PROTECT_ARRAY_FIELD_NUMBER: _builtins.int
     unpin: _builtins.int
     write_chunk: _builtins.int
     """Appends the frame's payload to this pinned upload."""
@@ -60,6 +64,10 @@ class Call(_message.Message):
     get_event: _builtins.int
     get_stats: _builtins.bool
     """Whether to count what each client holds."""
+    share_array: _builtins.int
+    """Replies with a sealed memfd that holds this pinned array."""
+    protect_array: _builtins.int
+    """Replies once no client can write to this pinned array."""
     @_builtins.property
     def open(self) -> _device_pb2.Device: ...
     @_builtins.property
@@ -90,6 +98,10 @@ class Call(_message.Message):
     def end_lease(self) -> _error_pb2.Error:
         """Drops the client's work and handles, for this reason."""
 
+    @_builtins.property
+    def new_region(self) -> _lane_pb2.NewRegion:
+        """Replies with the region's memfd."""
+
     def __init__(
         self,
         *,
@@ -109,12 +121,15 @@ class Call(_message.Message):
         get_event: _builtins.int = ...,
         get_stats: _builtins.bool = ...,
         end_lease: _error_pb2.Error | None = ...,
+        new_region: _lane_pb2.NewRegion | None = ...,
+        share_array: _builtins.int = ...,
+        protect_array: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "read_chunk", b"read_chunk", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "read_chunk", b"read_chunk", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease", "new_region", "share_array", "protect_array"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -241,8 +256,11 @@ class Reply(_message.Message):
     STATS_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     CONGESTED_FIELD_NUMBER: _builtins.int
+    HAS_MEMFD_FIELD_NUMBER: _builtins.int
     congested: _builtins.bool
     """Whether the client's backlog is full."""
+    has_memfd: _builtins.bool
+    """A descriptor has been sent on the link's socket for them."""
     @_builtins.property
     def error(self) -> _error_pb2.Error: ...
     @_builtins.property
@@ -271,12 +289,13 @@ class Reply(_message.Message):
         stats: Global___Stats | None = ...,
         notice: _queue_pb2.Notice | None = ...,
         congested: _builtins.bool = ...,
+        has_memfd: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested", "has_memfd"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -308,7 +327,9 @@ class ArrayInfo(_message.Message):
 
     SPEC_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    CLIENT_CAN_WRITE_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
+    client_can_write: _builtins.bool
     @_builtins.property
     def spec(self) -> _array_pb2.ArraySpec: ...
     def __init__(
@@ -316,10 +337,11 @@ class ArrayInfo(_message.Message):
         *,
         spec: _array_pb2.ArraySpec | None = ...,
         size_bytes: _builtins.int = ...,
+        client_can_write: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["size_bytes", b"size_bytes", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_can_write", b"client_can_write", "size_bytes", b"size_bytes", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ArrayInfo: _TypeAlias = ArrayInfo  # noqa: Y015

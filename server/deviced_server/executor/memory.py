@@ -1,5 +1,6 @@
 """Counts a device's memory against its limit, and reuses large blocks to save page faults."""
 
+import io
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deviced.common.errors import ResourceExhausted
+from deviced.common.shared_memory import lend, round_up
 
 Block = NDArray[np.uint8]
 
@@ -20,12 +22,19 @@ _SIZES_PER_DOUBLING = 16
 class Allocation:
     """A claim on memory, which ends with the last reference to it."""
 
-    __slots__ = ("_released", "block", "nbytes")
+    __slots__ = ("_released", "block", "client_can_write", "nbytes", "sealed")
 
     def __init__(self, nbytes: int, block: Block | None, released: "deque[_Released]") -> None:
         self.nbytes = nbytes
         self.block = block
+        self.client_can_write = False
+        self.sealed: io.FileIO | None = None  # The memfd that holds it, once it has been shared.
         self._released = released
+
+    def memory(self) -> Block:
+        """Returns the block as an array that keeps this claim, and so the block, from ending."""
+        assert self.block is not None
+        return lend(self.block, lambda _: None, self)
 
     def __del__(self) -> None:
         # This can run on any thread, between any two lines, so it only leaves a note.
@@ -54,9 +63,9 @@ class MemoryPool:
         self._idle: dict[int, deque[_Idle]] = {}
         self._released: deque[_Released] = deque()
 
-    def claim(self, nbytes: int) -> Allocation:
+    def claim(self, nbytes: int, overdraw: bool = False) -> Allocation:
         """Counts memory that the caller gets elsewhere."""
-        if self.in_use + self._rounding + self.pooled + nbytes > self.limit:
+        if self.in_use + self._rounding + self.pooled + nbytes > self.limit and not overdraw:
             self._make_room(nbytes, nbytes)
         self.in_use += nbytes
         if self.in_use > self.peak:
@@ -66,8 +75,7 @@ class MemoryPool:
     def take(self, nbytes: int) -> Allocation:
         """Claims a block of at least `nbytes`. It holds old data, so the caller must fill it."""
         self.collect()
-        step = max(1, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
-        size = -(-nbytes // step) * step
+        size = round_up(nbytes, _SIZES_PER_DOUBLING)
         if size in self._idle:
             block = self._pop_idle(size, newest=True)
         else:

@@ -18,10 +18,11 @@ class Caller(NamedTuple):
 class Port:
     """One thread reads; any thread may reply. Raises EOFError once the server has gone."""
 
-    def __init__(self, calls: int, replies: int) -> None:
+    def __init__(self, calls: int, replies: int, memfds: int) -> None:
         self._reader = io.BufferedReader(io.FileIO(calls), 1 << 16)
         self._socket = socket.socket(fileno=replies)
-        self._unsent: deque[bytes] = deque()
+        self._memfds = socket.socket(fileno=memfds)
+        self._unsent: deque[bytes | io.FileIO] = deque()
         self._sending = threading.Lock()
 
     def read_frame(self) -> tuple[int, int, int, bytes, int]:
@@ -46,11 +47,18 @@ class Port:
     def post_payload(self, payload: bytes, call_id: int) -> None:
         self._unsent.append(frame(b"", len(payload), PLAIN, call_id, 0) + payload)
 
+    def post_memfd(self, memfd: io.FileIO, call_id: int) -> None:
+        reply = frame(Reply(has_memfd=True).SerializeToString(), 0, PLAIN, call_id, 0)
+        self._unsent.extend((memfd, reply))
+
     def flush(self) -> None:
         while self._unsent:
             with self._sending:
-                if self._unsent:
-                    self._socket.sendall(self._unsent.popleft())
+                item = self._unsent.popleft() if self._unsent else b""
+                if isinstance(item, bytes):
+                    self._socket.sendall(item)
+                else:
+                    socket.send_fds(self._memfds, [b"."], [item.fileno()])
 
     def send_payload(self, payload: memoryview, call_id: int) -> None:
         """Sends at once, straight from an array's memory."""

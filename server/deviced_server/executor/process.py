@@ -22,13 +22,14 @@ def probe_devices(host_devices: int, host_memory: int) -> list[device_pb2.Device
     return list(device_pb2.ListDevicesResponse.FromString(found).devices)
 
 
-def spawn_executor(calls: socket.socket, replies: socket.socket) -> subprocess.Popen[bytes]:
+def spawn_executor(*sockets: socket.socket) -> subprocess.Popen[bytes]:
     """Call it on the main thread: the kernel kills the child when the calling thread ends."""
+    descriptors = [each.fileno() for each in sockets]
     return subprocess.Popen(
-        _python("deviced_server.executor", calls.fileno(), replies.fileno()),
+        _python("deviced_server.executor", *descriptors),
         env=_environment(),
         stdin=subprocess.DEVNULL,
-        pass_fds=[calls.fileno(), replies.fileno()],
+        pass_fds=descriptors,
         process_group=0,  # Ctrl-C is for the server, which drains first.
     )
 

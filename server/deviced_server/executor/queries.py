@@ -8,16 +8,18 @@ from deviced.v1.queue_pb2 import Answer, AttachResponse, Batch
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.port import Port
 from deviced_server.executor.scheduler import Scheduler
+from deviced_server.executor.sharing import Copier, Region
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.tenant import Tenant
 from deviced_server.executor.work import Array, Event, Outcome
 
 # What a query asks for once its outcome is done.
-_TIME, _BYTES, _BYTES_AND_SPEC = range(3)
+_NOTHING, _TIME, _BYTES, _BYTES_AND_SPEC = range(4)
 
 
 class Queries:
-    def __init__(self, port: Port, scheduler: Scheduler) -> None:
+    def __init__(self, port: Port, scheduler: Scheduler, copier: Copier) -> None:
+        self._copier = copier
         self._port = port
         self._scheduler = scheduler
 
@@ -25,6 +27,10 @@ class Queries:
         query = batch.query
         outcome: Outcome
         match query.WhichOneof("kind"):
+            case "read" if query.read.region:
+                array = tenant.handles.find(query.read.array, Array)
+                region = tenant.handles.find(query.read.region, Region)
+                outcome, wanted = self._copier.read_into(region, array), _NOTHING
             case "read":
                 most = query.read.max_bytes
                 outcome = _readable(tenant, query.read.array, most)
@@ -66,14 +72,14 @@ def _readable(tenant: Tenant, handle: int, max_bytes: int) -> Array:
 
 def _awaitable(tenant: Tenant, handle: int) -> Outcome:
     named = tenant.handles.get(handle)
-    if named is None:
+    if named is None or isinstance(named, Region):
         raise tenant.handles.miss(handle, "stream, event or array")
     return tenant.record(named) if isinstance(named, Stream) else named
 
 
 def _fill(answer: Answer, outcome: Outcome, wanted: int, sequence: int) -> None:
     answer.sequence = sequence
-    if isinstance(outcome, Event):
+    if isinstance(outcome, Event) and wanted == _TIME:
         answer.completed_ns = outcome.completed_ns
     elif isinstance(outcome, Array) and wanted != _TIME:
         answer.data = outcome.data.tobytes()

@@ -100,10 +100,10 @@ class Scheduler:
     def _admit(self) -> None:
         while self._submitted:
             stream, task = self._submitted.popleft()
-            if stream.queue or not (type(task) is Launch and self._run_at_once(stream, task)):
+            if stream.queue or not (isinstance(task, Launch) and self._run_at_once(stream, task)):
                 stream.queue.append(task)
                 stream.owner.add_backlog(task.weight)
-                if type(task) is Launch:
+                if isinstance(task, Launch):
                     self._queued_bytes += task.kernel.bytes_needed
                 if len(stream.queue) == 1:
                     self.busy.add(stream)
@@ -138,7 +138,7 @@ class Scheduler:
                 if need.error is not None:
                     self._mark_failed(stream, need.error)
                     break
-            if type(task) is Launch and stream.error is None:
+            if isinstance(task, Launch) and stream.error is None:
                 self._make_ready(stream)
                 return
             self._retire(stream, stream.error)

@@ -1,10 +1,13 @@
 """Answers the server's calls, one at a time, on the executor's main thread."""
 
 import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from deviced.common import limits
-from deviced.v1 import device_pb2, event_pb2, executor_pb2, stream_pb2
+from deviced.common.errors import ResourceExhausted
+from deviced.v1 import device_pb2, event_pb2, executor_pb2, lane_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
@@ -15,10 +18,11 @@ from deviced_server.executor.port import Caller, Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.queries import Queries
 from deviced_server.executor.scheduler import Scheduler
+from deviced_server.executor.sharing import Copier, Region, new_memfd
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.tenant import Tenant
 from deviced_server.executor.uploads import ChunkedUpload
-from deviced_server.executor.work import Array, Event, Failure, describe_failure
+from deviced_server.executor.work import Array, Event, Failure, Outcome, describe_failure
 
 
 class Service:
@@ -30,7 +34,9 @@ class Service:
         self._description = device.description
         self._pool = MemoryPool(device.name, device.memory_limit, driver.allocate)
         self._scheduler = Scheduler(self._pool, driver.concurrency, port.flush)
-        self._queries = Queries(port, self._scheduler)
+        self._copier = Copier(self._scheduler, self._pool)
+        self._queries = Queries(port, self._scheduler, self._copier)
+        self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
         self._tenants: dict[int, Tenant] = {}
         self._pins: dict[int, Any] = {}
 
@@ -125,11 +131,49 @@ class Service:
 
     def _describe_when_done(self, caller: Caller, array: Array) -> None:
         def describe() -> None:
-            info = pb.ArrayInfo(spec=array.spec.to_proto(), size_bytes=array.spec.nbytes)
-            reply = Reply(array=info) if array.error is None else Reply(error=array.error)
-            self._port.post(reply, caller.call_id)
+            info = pb.ArrayInfo(
+                spec=array.spec.to_proto(),
+                size_bytes=array.spec.nbytes,
+                client_can_write=array.allocation.client_can_write,
+            )
+            self._port.post(Reply(array=info), caller.call_id)
 
-        self._scheduler.when_done(array, describe)
+        self._when_done(caller, array, describe)
+
+    def _when_done(self, caller: Caller, outcome: Outcome, reply: Callable[[], None]) -> None:
+        def conclude() -> None:
+            if outcome.error is None:
+                reply()
+            else:
+                self._port.post(Reply(error=outcome.error), caller.call_id)
+
+        self._scheduler.when_done(outcome, conclude)
+
+    # Shared memory
+
+    def _new_region(self, caller: Caller, wanted: lane_pb2.NewRegion) -> None:
+        if wanted.size_bytes > self._pool.limit or len(self._regions) >= limits.MAX_REGIONS:
+            raise ResourceExhausted(
+                f"an executor has at most {limits.MAX_REGIONS:,} regions, each of at most its "
+                f"{self._pool.limit:,} bytes",
+                "OVER_LIMIT",
+            )
+        region = Region(memfd := new_memfd(wanted.size_bytes))
+        self._tenant(caller.client).handles.add(wanted.region, region)
+        self._regions.add(region)
+        self._port.post_memfd(memfd, caller.call_id)
+
+    def _protect_array(self, caller: Caller, pin: int) -> None:
+        sealing = self._copier.seal(self._pins[pin])
+        self._when_done(caller, sealing, lambda: self._port.post(Reply(), caller.call_id))
+
+    def _share_array(self, caller: Caller, pin: int) -> None:
+        array = self._pins[pin]
+
+        def send() -> None:
+            self._port.post_memfd(array.allocation.sealed, caller.call_id)
+
+        self._when_done(caller, self._copier.seal(array), send)
 
     # Streams and events
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument, NotFound, ResourceExhausted
@@ -12,6 +13,7 @@ from deviced_server.executor.handles import Handles
 from deviced_server.executor.port import Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.scheduler import Scheduler
+from deviced_server.executor.sharing import Adoption, Region
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.uploads import ChunkedUpload, inline_upload
 from deviced_server.executor.work import Array, Event, Failure, Marker, describe_failure
@@ -156,12 +158,18 @@ class Tenant:
 
     def _upload(self, stream: Stream, upload: queue_pb2.Upload) -> None:
         self.handles.check_new(upload.array)
-        if not upload.chunked:
+        if not upload.chunked and not upload.region:
             launch = inline_upload(upload.spec, upload.data)
-        elif upload.data or upload.array in self._declared_uploads:
-            raise InvalidArgument(
-                "a chunked upload is declared once, and with no data", "BAD_COMMAND"
+        elif upload.data or (upload.chunked and upload.region):
+            raise InvalidArgument("an upload has one of data, chunked and region", "BAD_COMMAND")
+        elif upload.region:
+            released = queue_pb2.Notice(
+                region_release=queue_pb2.RegionRelease(region=upload.region)
             )
+            region = self.handles.find(upload.region, Region)
+            launch = Adoption(region, Spec.from_proto(upload.spec), partial(self.notify, released))
+        elif upload.array in self._declared_uploads:
+            raise InvalidArgument(f"array {upload.array} awaits its bytes already", "BAD_COMMAND")
         else:
             chunked = ChunkedUpload(Spec.from_proto(upload.spec), self.record(stream))
             self._declared_uploads[upload.array] = chunked

@@ -39,7 +39,7 @@ class Event(Outcome):
 
 
 class Array(Outcome):
-    """Immutable once done. `data` is C-contiguous, and valid only while this object lives."""
+    """Immutable once done. `data` is C-contiguous."""
 
     __slots__ = ("allocation", "data", "spec")
 
@@ -105,7 +105,7 @@ class Launch:
                     result.data = np.empty(shape, dtype)
                 else:
                     result.allocation = pool.take(nbytes)
-                    result.data = np.ndarray(shape, dtype, result.allocation.block)
+                    result.data = np.ndarray(shape, dtype, result.allocation.memory())
         except (ResourceExhausted, MemoryError):
             self.drop_memory()
             raise
@@ -132,7 +132,7 @@ class Launch:
                 for result, data in zip(
                     results, [made] if len(results) == 1 else made, strict=True
                 ):
-                    # It must own its data: a view of an operand would outlive that block's claim.
+                    # It must own its data: a view would keep all of an operand's memory.
                     result.data = np.require(data, result.spec.dtype, ["C", "O"])
         except (ValueError, OverflowError) as misfit:
             return InvalidArgument(f"an op refused its operands: {misfit}", "BAD_OP").to_proto()
@@ -147,8 +147,8 @@ Task = Launch | Marker
 def describe_failure(exception: Exception) -> Failure:
     if isinstance(exception, Error):
         return exception.to_proto()
-    if isinstance(exception, MemoryError):
-        message = f"the machine is out of memory: {exception}"
+    if isinstance(exception, MemoryError | OSError):
+        message = f"the machine has run out of memory or descriptors: {exception}"
         return ResourceExhausted(message, "OUT_OF_MEMORY").to_proto()
     logging.error("unexpected failure", exc_info=exception)
     return Error(f"the executor failed: {exception!r}").to_proto()

@@ -17,6 +17,7 @@ from deviced_server.rpc.containers import ContainerService
 from deviced_server.rpc.devices import DeviceService
 from deviced_server.rpc.executors import ExecutorService
 from deviced_server.rpc.handlers import service_handler
+from deviced_server.rpc.lane import Lane
 from deviced_server.rpc.leases import LeaseService
 from deviced_server.rpc.primitives import PrimitiveService
 from deviced_server.rpc.queue import QueueService
@@ -37,22 +38,24 @@ class Frontend:
     """Each address has a gRPC server of its own, so no TCP call can miss the guard."""
 
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self._runtime = runtime
+        self._queue = QueueService(runtime)
         servicers = [
             ServerService(str(settings.task_name)),
             DeviceService(runtime.devices),
             ExecutorService(runtime),
-            LeaseService(runtime),
+            LeaseService(runtime, settings.lane),
             PrimitiveService(runtime),
             StreamService(runtime),
             EventService(runtime),
-            QueueService(runtime),
+            self._queue,
             ArrayService(runtime),
             ContainerService(runtime),
         ]
         self._servicers = {f"deviced.v1.{type(each).__name__}": each for each in servicers}
         self._settings = settings
         self._health = health.aio.HealthServicer()
-        self._servers: list[grpc.aio.Server] = []
+        self._servers: list[grpc.aio.Server | Lane] = []
 
     async def start(self) -> list[Address]:
         """Returns the addresses as bound."""
@@ -69,7 +72,9 @@ class Frontend:
     async def _listen(self, address: Address) -> Address:
         if isinstance(address, UnixAddress):
             server = grpc.aio.server(options=_OPTIONS + _NEVER_PING)
-            address = listeners.bind_unix(server, address)
+            listeners.bind_unix(server, address)
+            if self._settings.lane:
+                self._servers.append(Lane(self._runtime, self._queue, listeners.bind_lane(address)))
         else:
             guard = TokenGuard(self._settings.admin_token)
             server = grpc.aio.server(options=_OPTIONS + KEEPALIVE_OPTIONS, interceptors=[guard])

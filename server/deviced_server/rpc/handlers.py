@@ -6,7 +6,7 @@ streamed responses also takes the function that sends them.
 
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -17,6 +17,7 @@ from deviced.common.errors import Error, InvalidArgument
 from deviced.common.status import to_status
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Message)
 Send = Callable[[T], Awaitable[None]]
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -47,19 +48,14 @@ def _handler(
     request_type = GetMessageClass(method.input_type)
     streams_requests, streams_responses = method.client_streaming, method.server_streaming
 
-    # Parsed here, because gRPC would answer UNKNOWN to bytes that are no request.
-    def parse(data: bytes) -> Message:
-        try:
-            return request_type.FromString(data)
-        except DecodeError as cause:
-            raise InvalidArgument(
-                f"the request is malformed: {cause}", "MALFORMED_MESSAGE"
-            ) from None
-
     async def handle(received: Any, context: Context) -> Message | None:
         current_call.set(context)
         try:
-            request = _Requests(context, parse) if streams_requests else parse(received)
+            request = (
+                Requests(context, request_type)
+                if streams_requests
+                else parse(request_type, received)
+            )
             if streams_responses:
                 return await implementation(request, context.write)
             return await implementation(request)
@@ -69,20 +65,31 @@ def _handler(
         return await context.abort(*status)
 
     kind = _HANDLER_KINDS[streams_requests, streams_responses]
-    return kind(handle, response_serializer=_encode)
+    return kind(handle, response_serializer=encode)
 
 
-def _encode(response: Message | bytes) -> bytes:
+def parse(kind: type[M], data: bytes) -> M:
+    """Not left to gRPC, which would answer UNKNOWN to bytes that are no request."""
+    try:
+        return kind.FromString(data)
+    except DecodeError as cause:
+        raise InvalidArgument(f"the request is malformed: {cause}", "MALFORMED_MESSAGE") from None
+
+
+def encode(response: Message | bytes) -> bytes:
     return response if isinstance(response, bytes) else response.SerializeToString()
 
 
-class _Requests(AsyncIterator[Message]):
-    def __init__(self, context: Context, parse: Callable[[bytes], Message]) -> None:
+class Requests(AsyncIterator[M]):
+    def __init__(self, context: Context, kind: type[M]) -> None:
         self._context = context
-        self._parse = parse
+        self._kind = kind
 
-    async def __anext__(self) -> Message:
-        data = await self._context.read()
-        if data is grpc.aio.EOF:
+    async def __anext__(self) -> M:
+        if (data := await self.next_encoded()) is None:
             raise StopAsyncIteration
-        return self._parse(data)
+        return parse(self._kind, data)
+
+    async def next_encoded(self) -> bytes | None:
+        data = await self._context.read()
+        return None if data is grpc.aio.EOF else cast(bytes, data)

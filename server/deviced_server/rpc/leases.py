@@ -13,7 +13,8 @@ from deviced_server.rpc.paging import numeric_key, page
 
 
 class LeaseService:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, has_lane: bool) -> None:
+        self._has_lane = has_lane
         self._runtime = runtime
         self._leases = runtime.leases
 
@@ -22,7 +23,10 @@ class LeaseService:
         peer = UNIX_PEER if scheme == "unix" else unquote(address)
         lease = self._leases.create(request.name, request.pid, peer, request.timeout_seconds)
         return pb.CreateLeaseResponse(
-            lease_id=lease.id, client_id=lease.client.id, timeout_seconds=lease.timeout
+            lease_id=lease.id,
+            client_id=lease.client.id,
+            timeout_seconds=lease.timeout,
+            has_lane=self._has_lane and peer == UNIX_PEER,
         )
 
     async def CloseLease(self, request: pb.CloseLeaseRequest) -> pb.CloseLeaseResponse:

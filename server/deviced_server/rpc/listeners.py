@@ -13,25 +13,18 @@ from deviced.common.address import TcpAddress, UnixAddress
 from deviced.common.errors import Unavailable
 
 
-def bind_unix(server: grpc.aio.Server, address: UnixAddress) -> UnixAddress:
-    """Makes a socket that only its owner can open, in place of a stale one if need be."""
-    with _explained(address), _locked(address.path.parent):
-        if os.path.lexists(address.path):
-            if not address.path.is_socket():
-                raise OSError("a file that is not a socket is there")
-            with (
-                socket.socket(socket.AF_UNIX) as probe,
-                contextlib.suppress(ConnectionRefusedError),
-            ):
-                probe.settimeout(1)
-                probe.connect(str(address.path))
-                raise OSError("another server is listening there")
-        previous = os.umask(0o177)
-        try:
-            server.add_insecure_port(address.target)
-        finally:
-            os.umask(previous)
-    return address
+def bind_unix(server: grpc.aio.Server, address: UnixAddress) -> None:
+    with _claimed(address):
+        server.add_insecure_port(address.target)
+
+
+def bind_lane(address: UnixAddress) -> socket.socket:
+    with _claimed(UnixAddress(address.lane_path)):
+        address.lane_path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        listener.bind(str(address.lane_path))
+        listener.listen(socket.SOMAXCONN)
+    return listener
 
 
 def bind_tcp(
@@ -46,6 +39,27 @@ def bind_tcp(
         if tls is None:
             return TcpAddress(address.host, server.add_insecure_port(address.target))
         return TcpAddress(address.host, server.add_secure_port(address.target, tls))
+
+
+@contextlib.contextmanager
+def _claimed(address: UnixAddress) -> Iterator[None]:
+    """A socket made in this block is its owner's alone, and replaces only a stale one."""
+    with _explained(address), _locked(address.path.parent):
+        if os.path.lexists(address.path):
+            if not address.path.is_socket():
+                raise OSError("a file that is not a socket is there")
+            with (
+                socket.socket(socket.AF_UNIX) as probe,
+                contextlib.suppress(ConnectionRefusedError),
+            ):
+                probe.settimeout(1)
+                probe.connect(str(address.path))
+                raise OSError("another server is listening there")
+        previous = os.umask(0o177)
+        try:
+            yield
+        finally:
+            os.umask(previous)
 
 
 @contextlib.contextmanager

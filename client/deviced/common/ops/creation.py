@@ -21,10 +21,10 @@ def _constant(value: int) -> Planner:
     return plan
 
 
-op("zeros")(_constant(0))
-op("ones")(_constant(1))
+op("zeros", does_no_arithmetic=True)(_constant(0))
+op("ones", does_no_arithmetic=True)(_constant(1))
 # Arrays are immutable and pooled memory holds others' data, so `empty` can only be `zeros`.
-op("empty")(_constant(0))
+op("empty", does_no_arithmetic=True)(_constant(0))
 
 
 @op("full", takes_scalars=True, keyword_operands=("fill_value",))

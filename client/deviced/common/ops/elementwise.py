@@ -64,7 +64,7 @@ def assign(source: Any, out: NDArray[Any]) -> None:
     np.copyto(out, source, casting="unsafe")
 
 
-@op("astype")
+@op("astype", does_no_arithmetic=True)
 def _astype(x: Spec, /, *, dtype: Any) -> Plan:
     result = Spec(x.shape, dtype)
     return Plan((result,), assign, Placement.OUT, {"dtype": dtype_name(result.dtype)})

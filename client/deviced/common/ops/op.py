@@ -34,7 +34,9 @@ class Op:
             definition.signature.bind(*self.operands, **attributes)
             if not definition.takes_scalars and not all(type(x) is Spec for x in self.operands):
                 raise TypeError("its operands must be arrays, and options go by keyword")
+            _check_storage_types(definition, self.operands)
             self.plan = definition.planner(*self.operands, **attributes)
+            _check_storage_types(definition, self.plan.outputs)
             self.proto = self._pack()
         except _MISFITS as misfit:
             call = _spell(name, self.operands, attributes)
@@ -118,6 +120,13 @@ def arrange(
         if 0 < absent <= len(names):
             return (*operands, *(attributes.pop(name, None) for name in names[-absent:]))
     return operands
+
+
+def _check_storage_types(definition: Definition, specs: Sequence[Operand]) -> None:
+    if not definition.does_no_arithmetic and any(
+        type(x) is Spec and x.is_for_storage for x in specs
+    ):
+        raise TypeError("bfloat16 is for storage; convert it with astype, and compute in float32")
 
 
 def _describe(operand: Any) -> Operand:

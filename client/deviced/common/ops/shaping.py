@@ -14,6 +14,8 @@ from deviced.common.spec import Spec
 
 View = Callable[[NDArray[Any]], Any]
 
+_moving = partial(op, does_no_arithmetic=True)
+
 
 def _relabel(x: Spec, shape: tuple[int, ...], /, **attributes: Any) -> Plan:
     result = Spec(shape, x.dtype)
@@ -27,37 +29,37 @@ def _copy_of(view: View, x: Spec, /, **attributes: Any) -> Plan:
     )
 
 
-@op("reshape")
+@_moving("reshape")
 def _reshape(x: Spec, /, *, shape: Any) -> Plan:
     shape = phantom(x).reshape(integers("shape", shape)).shape
     return _relabel(x, shape, shape=shape)
 
 
-@op("expand_dims")
+@_moving("expand_dims")
 def _expand_dims(x: Spec, /, *, axis: int = 0) -> Plan:
     axis = one_axis(axis, x.ndim + 1)
     return _relabel(x, np.expand_dims(phantom(x), axis).shape, axis=axis)
 
 
-@op("squeeze")
+@_moving("squeeze")
 def _squeeze(x: Spec, /, *, axis: Any) -> Plan:
     axis = axis_set(integers("axis", axis), x.ndim)
     return _relabel(x, phantom(x).squeeze(axis).shape, axis=axis)
 
 
-@op("permute_dims")
+@_moving("permute_dims")
 def _permute_dims(x: Spec, /, *, axes: Any = None) -> Plan:
     axes = ordered_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     return _copy_of(lambda array: array.transpose(axes), x, axes=axes)
 
 
-@op("broadcast_to")
+@_moving("broadcast_to")
 def _broadcast_to(x: Spec, /, *, shape: Any) -> Plan:
     shape = Spec(integers("shape", shape), x.dtype).shape
     return _copy_of(lambda array: np.broadcast_to(array, shape), x, shape=shape)
 
 
-@op("flip")
+@_moving("flip")
 def _flip(x: Spec, /, *, axis: Any = None) -> Plan:
     axis = axis_set(axis, x.ndim)
     return _copy_of(lambda array: np.flip(array, axis), x, axis=axis)
@@ -73,7 +75,7 @@ def _canonical_index(item: int | slice, size: int) -> int | slice:
     return slice(picked[0], None if stop < 0 else stop, picked.step)
 
 
-@op("slice")
+@_moving("slice")
 def _slice(x: Spec, /, *, key: Any) -> Plan:
     items = list(key) if isinstance(key, tuple) else [key]
     for item in items:
@@ -98,7 +100,7 @@ def _join(function: Any, arrays: tuple[Spec, ...], axis: int | None, shape: Any)
     )
 
 
-@op("concat", takes_list=True)
+@_moving("concat", takes_list=True)
 def _concat(first: Spec, /, *others: Spec, axis: int | None = 0) -> Plan:
     arrays = (first, *others)
     if axis is None:
@@ -112,7 +114,7 @@ def _concat(first: Spec, /, *others: Spec, axis: int | None = 0) -> Plan:
     return _join(np.concatenate, arrays, axis, resized(first, axis, length))
 
 
-@op("stack", takes_list=True)
+@_moving("stack", takes_list=True)
 def _stack(first: Spec, /, *others: Spec, axis: int = 0) -> Plan:
     axis = one_axis(axis, first.ndim + 1)
     if any(each.shape != first.shape for each in others):
@@ -133,7 +135,7 @@ def _checked_take(x: NDArray[Any], indices: NDArray[Any], out: NDArray[Any], axi
     np.take(x, indices.astype(np.intp, copy=False), axis, out=out, mode="wrap")
 
 
-@op("take")
+@_moving("take")
 def _take(x: Spec, indices: Spec, /, *, axis: int | None = None) -> Plan:
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {indices.dtype}")

@@ -52,6 +52,8 @@ class Definition:
     keyword_operands: tuple[str, ...] = ()
     # Whether the standard passes the operands as one list.
     takes_list: bool = False
+    # Whether it only moves or converts elements, and so can work on a storage type.
+    does_no_arithmetic: bool = False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
