@@ -35,17 +35,23 @@ def _no_settings_from_the_shell():
         yield
 
 
+@pytest.fixture(scope="session", params=["on", "off"], ids=["lane", "grpc"])
+def lane(request):
+    """Whatever uses a server runs with the same-host lane, and through gRPC alone."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def address():
+def address(lane):
     """A server with two devices, for tests that leave it as they found it."""
-    with deviced.local_server(host_devices=2) as address:
+    with deviced.local_server(host_devices=2, lane=lane) as address:
         yield address
 
 
 @pytest.fixture
-def own_address():
+def own_address(lane):
     """The same, for tests that kill executors or count what the server has done."""
-    with deviced.local_server(host_devices=2) as address:
+    with deviced.local_server(host_devices=2, lane=lane) as address:
         yield address
 
 

@@ -2,6 +2,7 @@ import array
 import copy
 import pickle
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import deviced
+from deviced.common import chunks
+from deviced.v1.array_pb2 import DownloadResponse, UploadRequest
 from support.work import Gate
 
 any_dtype = st.one_of(
@@ -35,7 +38,7 @@ LAYOUTS = {
 
 def assert_same(found, value):
     expected = np.asarray(value)
-    expected = expected.astype(expected.dtype.newbyteorder("="))
+    expected = expected.astype(expected.dtype.type)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert found.tobytes() == expected.tobytes()
     assert found.flags.writeable
@@ -88,9 +91,9 @@ def test_what_a_device_cannot_hold_is_refused(stream, value, cause):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 << 30, reason="needs 8 GiB of memory")
-def test_an_array_over_2_gib_round_trips():
+def test_an_array_over_2_gib_round_trips(lane):
     count = (1 << 28) + 3
-    with deviced.local_server() as address, deviced.connect(address) as client:
+    with deviced.local_server(lane=lane) as address, deviced.connect(address) as client:
         stream = client.get_or_create_executor("cpu:0").create_stream()
         values = np.arange(count)
         assert np.array_equal(stream.download(stream.upload(values)), values)
@@ -137,6 +140,8 @@ def test_an_array_says_what_it_is(stream):
     for silent_download in (np.tanh, np.sum, bool, pickle.dumps):
         with pytest.raises(TypeError):
             silent_download(x)
+    with pytest.raises(deviced.InvalidArgument, match="on a device already"):
+        stream.upload([x, x])
     x.free()
     with pytest.raises(deviced.FailedPrecondition, match="array has been freed"):
         stream.run("add", x, 1)
@@ -151,3 +156,36 @@ def test_an_array_of_another_executor_or_client_is_refused(address, client, stre
         for use in (foreign.download, foreign.copy_from):
             with pytest.raises(deviced.InvalidArgument, match="another client"):
                 use(x)
+
+
+@pytest.mark.parametrize("size", [6, 1 << 20])
+def test_bfloat16_is_stored_moved_and_converted_but_not_computed_on(stream, size):
+    wide = np.random.default_rng(0).normal(size=(size // 2, 2)).astype(np.float32)
+    narrow = wide.astype(ml_dtypes.bfloat16)
+    stored = stream.upload(narrow)
+    assert_same(stream.download(stream.run("permute_dims", stored)), narrow.T)
+    assert_same(stream.download(stream.run("astype", wide, dtype="bfloat16")), narrow)
+    assert_same(stream.download(stream.run("astype", stored, dtype="f4")), narrow.astype("f4"))
+    for op, operands, attributes in [
+        ("add", [stored, 1], {}),
+        ("sum", [wide], {"dtype": "bfloat16"}),
+    ]:
+        with pytest.raises(deviced.InvalidArgument, match="convert it with astype"):
+            stream.run(op, *operands, **attributes)
+
+
+@pytest.mark.parametrize("size", [0, 5, 3 << 20])
+def test_progress_adds_up_to_the_size(stream, size):
+    up, down = [], []
+    stream.download(
+        stream.upload(np.ones(size, np.uint8), progress=up.append), progress=down.append
+    )
+    assert sum(up) == sum(down) == size
+
+
+@given(st.binary(max_size=20) | st.sampled_from([127, 128, 16383, 16384, 1 << 21]).map(bytes))
+def test_chunks_are_plain_protobuf(data):
+    for codec, kind in [(chunks.UPLOAD, UploadRequest), (chunks.DOWNLOAD, DownloadResponse)]:
+        assert kind.FromString(codec.wrap(data)).data == data
+        assert (codec.unwrap(kind(data=data).SerializeToString()) or b"") == data
+        assert codec.unwrap(codec.wrap(data) + codec.wrap(b"later")) is None

@@ -210,3 +210,35 @@ async def test_scrambled_requests_never_end_in_an_internal_error(raw):
             assert code not in ("UNKNOWN", "INTERNAL"), (name, message, await call.details())
         await own.close()
     assert codes >= {"OK", INVALID, NOT_FOUND, EXISTS}
+
+
+@pytest.mark.parametrize("depth", [47, 48, 49, 50])
+async def test_nesting_at_protobufs_limit(raw, depth):
+    deep = request("GetOrCreatePrimitive", scope=raw.scope, primitive_descriptor=op("zeros"))
+    attribute = deep.primitive_descriptor.op.attributes["shape"]
+    for _ in range(depth):
+        attribute = attribute.list.items.add()
+    attribute.text = "x"
+    loan = request("CreateSubStream", scope=raw.scope, stream=99, sub_stream=NEW)
+    unknown_groups = b"\x7b" * 2 * depth + b"\x7c" * 2 * depth
+    for name, encoded in [
+        ("GetOrCreatePrimitive", deep.SerializeToString()),
+        ("CreateSubStream", loan.SerializeToString() + unknown_groups),
+    ]:
+        code = await multicallable(raw.channel, name, encoded=True)(encoded).code()
+        assert code.name in (INVALID, NOT_FOUND)
+
+
+async def test_a_rejected_array_passes_on_its_own_cause(raw):
+    await raw.scoped("CreateStream", stream=3)
+    reader = {"stream": 3, "run": {"inputs": [NEW, NEW], "outputs": [NEW + 1]}}
+    for call in (
+        lambda: raw.enqueue(inline(spec(2)), reader, descriptors=[ADD]),
+        lambda: raw.read(NEW + 1),
+    ):
+        await assert_refused(call(), INVALID, "the upload has 0")
+
+
+async def test_a_copy_of_itself(raw):
+    copy = {"array": NEW, "source_executor_id": raw.executor_id, "source_array": NEW}
+    await assert_refused(raw.enqueue(declare(1, NEW, 2), query={"copy": copy}), INVALID, "itself")

@@ -1,4 +1,9 @@
+import contextlib
 import json
+import os
+import signal
+import subprocess
+import termios
 
 import numpy as np
 import pytest
@@ -80,3 +85,51 @@ def test_with_no_server_it_says_how_to_start_one(short_dir):
     done = run(BIN / "deviced", "devices", env={"TMPDIR": str(short_dir)})
     assert done.returncode == 1
     assert "start one with `deviced-server`" in done.stderr
+
+
+def test_arrays_go_between_files_and_containers(cli, address, tmp_path):
+    values = np.asfortranarray(np.arange(600_000, dtype=">i4").reshape(-1, 3))
+    np.save(tmp_path / "in put.npy", values)
+    assert "int32[200000,3]" in cli("containers", "put", "model", "w", tmp_path / "in put.npy")
+    cli("containers", "get", "model", "w", tmp_path / "out")
+    np.testing.assert_array_equal(np.load(tmp_path / "out"), values)
+    (tmp_path / "notes").write_text("mine")
+    for action, cause in [("get", "File exists"), ("put", "not a .npy file")]:
+        done = run(
+            BIN / "deviced",
+            "--address",
+            address,
+            "containers",
+            action,
+            "model",
+            "w",
+            tmp_path / "notes",
+        )
+        assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+        assert cause in done.stderr
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_long_transfer_shows_progress_on_a_terminal(address, executor, tmp_path):
+    """Stopping the executor is what makes it long."""
+    np.save(tmp_path / "w.npy", np.ones(1 << 20))
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    command = [
+        BIN / "deviced",
+        "--address",
+        address,
+        "containers",
+        "put",
+        "m",
+        "w",
+        tmp_path / "w.npy",
+    ]
+    os.kill(executor.pid, signal.SIGSTOP)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+        os.kill(executor.pid, signal.SIGCONT)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"8.00M/8.00M" in shown.read(10_000)

@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import pickle
 import signal
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -209,3 +211,36 @@ def test_types_tell_blocking_calls_from_awaited_ones(tmp_path):
     (tmp_path / "user.py").write_text(textwrap.dedent(code))
     done = run(sys.executable, "-m", "mypy", "--strict", "user.py", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("size", [1 << 15, 1 << 18, 1 << 20])
+def test_polling_with_a_timeout_holds_up_nothing(executor, stream, size):
+    results = [stream.run("broadcast_to", Gate(stream).array, shape=size) for _ in range(2)]
+    for attempt in range(600):
+        with pytest.raises(deviced.DeadlineExceeded, match="still not done"):
+            stream.download(results[attempt % 2], timeout=0)
+    for _ in range(70_000):
+        with contextlib.suppress(TimeoutError):
+            stream.sync(timeout=0)
+    other = executor.create_stream()
+    assert other.download(other.run("add", 1, 1)) == 2
+
+
+def test_a_timeout_may_be_endless_but_not_nan(executor, stream):
+    for array in (stream.upload([1]), stream.upload(np.ones(1 << 19))):
+        assert stream.download(array, timeout=float("inf")).all()
+        with pytest.raises(deviced.InvalidArgument, match="NaN"):
+            stream.download(array, timeout=float("nan"))
+    assert executor.container().get_or_create("slow", lambda: time.sleep(0.4) or [1], 0.3).size == 1
+
+
+async def test_closing_an_asyncio_client_fails_its_other_tasks_and_cancels_none(
+    aio_client, aio_executor
+):
+    stream = aio_executor.create_stream()
+    large = stream.run("broadcast_to", Gate(stream).array, shape=1 << 20)
+    waits = stream.download(large), aio_executor.container().put("x", large), stream.sync()
+    waiting = asyncio.gather(*waits, return_exceptions=True)
+    await aio_executor.stats()
+    await aio_client.close()
+    assert [type(each) for each in await waiting] == [deviced.FailedPrecondition] * 3

@@ -161,3 +161,10 @@ async def test_waiters_hear_when_the_executor_dies(own_address):
         with pytest.raises(deviced.DeviceLost):
             await waiter
         loader.cancel()
+
+
+async def test_evicting_a_stuck_loader_lets_a_waiter_take_over(address, client, rivals):
+    code = "executor.container('race').get_or_create('w', lambda: print(client.id) or input())"
+    with started(*script(address, code)) as loader:
+        client.evict_client(int(loader.first_line))
+        assert (await rivals[0].get_or_create("w", lambda: [1, 2])).shape == (2,)

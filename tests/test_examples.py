@@ -1,5 +1,8 @@
+import importlib.util
 import re
 import sys
+
+import pytest
 
 from support.processes import ROOT, run
 
@@ -16,3 +19,12 @@ def test_the_generated_stubs_are_enough(address):
     done = run(sys.executable, "-X", "importtime", ROOT / "examples/stubs_only.py", address)
     assert done.stdout.endswith("CPU:0 [2, 2] (7.0, 10.0, 15.0, 22.0)\n")
     assert "deviced.common" not in done.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch, a large download")
+def test_pytorch_workers_use_views_as_weights():
+    done = run(sys.executable, ROOT / "examples/torch_workers.py")
+    assert (
+        done.stdout
+        == "3 workers agree with the original module, and share 4,268,048 bytes of weights\n"
+    ), done.stderr

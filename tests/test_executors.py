@@ -139,9 +139,9 @@ async def test_closing_ends_the_process(client):
 
 
 @pytest.mark.parametrize("state", ["idle", "busy", "stopped"])
-def test_no_executor_outlives_a_killed_server(short_dir, state):
+def test_no_executor_outlives_a_killed_server(short_dir, lane, state):
     with (
-        server_process("--listen", short_dir / "s") as server,
+        server_process("--listen", short_dir / "s", "--lane", lane) as server,
         deviced.connect(server.address) as client,
     ):
         executor = client.get_or_create_executor("cpu:0")
@@ -153,7 +153,8 @@ def test_no_executor_outlives_a_killed_server(short_dir, state):
             os.kill(executor.pid, signal.SIGSTOP)
         server.kill()
         wait_until(lambda: is_gone(executor.pid))
-        with pytest.raises(deviced.StateLost):
-            stream.sync()
+        for use in (executor.container().keys, executor.stats, stream.sync):
+            with pytest.raises(deviced.StateLost):
+                use()
         with pytest.raises(deviced.Unavailable):
             client.list_devices()

@@ -13,8 +13,8 @@ LIMIT = 64 * MIB
 
 
 @pytest.fixture(scope="module")
-def address():
-    with deviced.local_server(host_memory="64 MiB") as address:
+def address(lane):
+    with deviced.local_server(host_devices=2, host_memory="128 MiB", lane=lane) as address:
         yield address
 
 
@@ -126,3 +126,21 @@ def test_the_pool_stays_inside_its_limit_and_lends_no_block_twice(steps):
         assert footprint() + pool.pooled <= 1000
         blocks = [(id(e.block), len(e.block) >= e.nbytes) for e in held if e.block is not None]
         assert len(dict(blocks)) == len(blocks) == sum(fits for _, fits in blocks)
+
+
+def test_jobs_that_fit_one_by_one_fit_when_queued_together(executor):
+    streams = [executor.create_stream() for _ in range(8)]
+    sums = [s.run("sum", s.run("add", mebibytes(s, 12), 1)) for s in streams]
+    assert [np.asarray(each) for each in sums] == [24 * MIB] * 8
+
+
+def test_a_failed_copy_or_put_keeps_nothing(client, executor, stream):
+    there = client.get_or_create_executor("cpu:1").create_stream()
+    hog, source = mebibytes(there, 40), mebibytes(stream, 40)
+    there.copy_from(source)
+    with pytest.raises(deviced.ResourceExhausted):
+        there.sync()
+    with pytest.raises(deviced.InvalidArgument):
+        executor.container().update({"fine": source, "_reserved": source})
+    del hog, source
+    wait_until(lambda: executor.memory_in_use() == 0)

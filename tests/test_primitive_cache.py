@@ -10,8 +10,8 @@ from support.work import Gate
 
 
 @pytest.fixture(scope="module")
-def address():
-    with deviced.local_server(host_devices=2) as address:
+def address(lane):
+    with deviced.local_server(host_devices=2, lane=lane) as address:
         yield address
 
 
@@ -149,6 +149,8 @@ def test_a_primitive_checks_its_operands_at_the_call(client, executor, stream):
             stream.run(scale, *operands)
     with pytest.raises(deviced.InvalidArgument, match="another executor"):
         client.get_or_create_executor("cpu:1").create_stream().run(scale, x, 1.0)
+    floor = executor.get_or_create_primitive(Op("clip", x, min=0))
+    assert stream.download(stream.run(floor, x, min=2)).tolist() == [2, 2]
     stream.sync()
 
 

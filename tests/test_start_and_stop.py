@@ -29,11 +29,13 @@ def test_the_default_is_a_socket_that_only_its_owner_can_reach(short_dir):
     with server_process(env=env, umask=0) as server:
         path = short_dir / f"deviced-{os.getuid()}/server.sock"
         assert server.address == f"unix:{path}"
-        assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o700, 0o600]
+        assert [
+            stat.S_IMODE(each.stat().st_mode) for each in (path.parent, *path.parent.iterdir())
+        ] == [0o700, 0o600, 0o600]
         assert psutil.Process(server.pid).net_connections("inet") == []
         assert "device:CPU:0" in run(BIN / "deviced", "devices", env=env).stdout
         server.terminate()
-        assert (server.wait(), path.exists()) == (0, False)
+        assert (server.wait(), list(path.parent.iterdir())) == (0, [])
 
 
 def test_neither_side_trusts_a_default_directory_that_others_can_enter(short_dir):
@@ -102,8 +104,10 @@ async def health_of(address):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
 
 
-async def test_sigterm_lets_work_finish_and_takes_no_new_client(short_dir):
-    with server_process("--listen", short_dir / "s", "--drain-seconds", 600) as server:
+async def test_sigterm_lets_work_finish_and_takes_no_new_client(short_dir, lane):
+    with server_process(
+        "--listen", short_dir / "s", "--drain-seconds", 600, "--lane", lane
+    ) as server:
         async with deviced.aio.connect(server.address) as client:
             executor = await client.get_or_create_executor("cpu:0")
             stream = executor.create_stream()

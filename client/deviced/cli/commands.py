@@ -1,6 +1,12 @@
 """What each subcommand does. Each takes the client and its own arguments, and returns a report."""
 
-from deviced.cli.output import Report, fields
+import contextlib
+import os
+
+import numpy as np
+
+from deviced.cli.output import Report, fields, progress_bar
+from deviced.common.errors import InvalidArgument
 from deviced.objects.array import Array
 from deviced.objects.client import Client
 from deviced.objects.executor import Executor
@@ -55,6 +61,8 @@ def list_cache(client: Client) -> Report:
 
 def set_capacity(client: Client, entries: int | None, size: int | None) -> Report:
     """bound the cache's entries, bytes or both; 0 turns it off"""
+    if entries is None and size is None:
+        raise InvalidArgument("give a number of entries, --bytes, or both")
     client.primitive_cache.set_capacity(entries, bytes=size)
     return cache(client)
 
@@ -66,7 +74,7 @@ def clear_cache(client: Client) -> Report:
 
 
 def containers(client: Client) -> Report:
-    """list, show or clear containers"""
+    """list, show, fill or clear containers"""
     found = [fields(each) for each in client.list_containers()]
     return Report(found, ["device", "name", "resources", "size_bytes"], "there is no container")
 
@@ -81,6 +89,35 @@ def show_container(client: Client, name: str) -> Report:
             value = held._spec if isinstance(held, Array) else held.descriptor
             found.append({"device": executor.device.name, "name": key, "value": str(value)})
     return Report(found, ["device", "name", "value"], "the container is empty or absent")
+
+
+def put_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
+    """store a .npy file's array in a container, in place of any of that name"""
+    try:
+        values = np.lib.format.open_memmap(file, "r")
+    except ValueError as cause:
+        raise InvalidArgument(f"{file} is not a .npy file of numbers: {cause}") from None
+    executor = client.get_or_create_executor(device)
+    with progress_bar(name, values.nbytes) as progress:
+        array = executor.create_stream().upload(values, progress=progress)
+    executor.container(container).update({name: array})
+    return show_container(client, container)
+
+
+def get_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
+    """write a container's array to a new .npy file"""
+    executor = client.get_executor(device)
+    array, stream = executor.container(container).get(name), executor.create_stream()
+    if not isinstance(array, Array):
+        raise InvalidArgument(f"{name!r} is a primitive, and no array")
+    if array._spec.is_for_storage:  # The format has no name for it, and float32 loses nothing.
+        array = stream.run("astype", array, dtype="float32")
+    with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.remove, file)
+        with progress_bar(name, array.nbytes) as progress:
+            np.save(out, stream.download(array, progress=progress))
+        on_failure.pop_all()
+    return Report({"file": file, "value": str(array._spec)})
 
 
 def clear_containers(client: Client, names: list[str]) -> Report:

@@ -1,6 +1,7 @@
 """`deviced`: reads the command line, and runs one subcommand against a server."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +20,10 @@ def main() -> None:
     try:
         with connect(address, ca=ca, wait=arguments.pop("wait", 0)) as client:
             report = run(client, **arguments)
-    except Error as error:
+    except (Error, OSError) as error:
         sys.exit(f"deviced: {plain(str(error))}")
-    print(report.as_json() if as_json else report.as_text())
+    with contextlib.suppress(BrokenPipeError), sys.stdout:  # As under `| head`.
+        print(report.as_json() if as_json else report.as_text())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
 
     actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
     command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")
+    for name, run in (("put", commands.put_array), ("get", commands.get_array)):
+        transfer = command(actions, name, run)
+        transfer.add_argument("container")
+        transfer.add_argument("name")
+        transfer.add_argument("file", help="a .npy file")
+        transfer.add_argument("--device", default="cpu:0", help="default: cpu:0")
     command(actions, "clear", commands.clear_containers).add_argument("names", nargs="*")
 
     actions = command(top, "clients", commands.clients).add_subparsers(metavar="ACTION")

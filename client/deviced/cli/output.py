@@ -1,12 +1,15 @@
 """Prints records as tables for people, or as JSON for programs."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from deviced.common.sizes import format_size
+
+_PROGRESS_DELAY_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,23 @@ class Report:
 
 def fields(record: Any) -> dict[str, Any]:
     return dataclasses.asdict(record)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """It shows only on a terminal, and only once a transfer has proved long."""
+    from tqdm import tqdm  # Late, as most commands do without it.
+
+    options: dict[str, Any] = {
+        "unit": "B",
+        "unit_scale": True,
+        "unit_divisor": 1024,
+        "disable": None,
+    }
+    with tqdm(
+        desc=plain(label), total=total_bytes, delay=_PROGRESS_DELAY_SECONDS, **options
+    ) as bar:
+        yield bar.update
 
 
 def plain(text: str) -> str:

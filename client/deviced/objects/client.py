@@ -82,12 +82,14 @@ class Client(Scoped[Mode]):
 
     @waits
     async def lookup_device(self, name: DeviceLike) -> Device:
+        """Returns the one device of this name, or raises `NotFound`."""
         request = device_pb2.LookupDeviceRequest(name=_name_of(name))
         response = await self._session.call(self._stubs.devices.LookupDevice, request)
         return device_record(response.device)
 
     @waits
     async def num_device_type(self, device_type: str) -> int:
+        """Counts the devices of a type, such as "GPU"."""
         request = device_pb2.NumDeviceTypeRequest(device_type=_name_of(device_type))
         return (await self._session.call(self._stubs.devices.NumDeviceType, request)).count
 
@@ -121,6 +123,7 @@ class Client(Scoped[Mode]):
 
     @waits
     async def list_executors(self) -> list[Executor[Mode]]:
+        """Lists the executors that are open."""
         request = executor_pb2.ListExecutorsRequest()
         response = await self._session.call(self._stubs.executors.ListExecutors, request)
         return [self._executor(each) for each in response.executors]
@@ -128,12 +131,15 @@ class Client(Scoped[Mode]):
     def _executor(self, info: executor_pb2.Executor) -> Executor[Mode]:
         """One object for each executor, even if threads race here: handles compare them."""
         known = self._executors.get(info.id)
-        return known or self._executors.setdefault(info.id, Executor(self._session, info))
+        executor = known or self._executors.setdefault(info.id, Executor(self._session, info))
+        executor._queue.check_alive()
+        return executor
 
     # Containers
 
     @waits
     async def list_containers(self) -> list[ContainerInfo]:
+        """Lists the containers of every device, with their totals."""
         request = container_pb2.ListContainersRequest()
         pages = await self._session.pages(self._stubs.containers.ListContainers, request)
         return [record(ContainerInfo, each) for page in pages for each in page.containers]
@@ -151,12 +157,14 @@ class Client(Scoped[Mode]):
 
     @waits
     async def server_info(self) -> ServerInfo:
+        """Returns the server's version, process id and limits."""
         request = server_pb2.GetServerInfoRequest()
         response = await self._session.call(self._stubs.server.GetServerInfo, request)
         return record(ServerInfo, response, limits=dict(sorted(response.limits.items())))
 
     @waits
     async def list_clients(self) -> list[ClientInfo]:
+        """Lists the server's clients, this one included, with what each holds."""
         request = lease_pb2.ListClientsRequest()
         pages = await self._session.pages(self._stubs.leases.ListClients, request)
         return [record(ClientInfo, each) for page in pages for each in page.clients]

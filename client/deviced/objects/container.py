@@ -9,12 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from deviced.common import limits
-from deviced.common.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument
+from deviced.common.errors import (
+    AlreadyExists,
+    DeadlineExceeded,
+    FailedPrecondition,
+    InvalidArgument,
+)
 from deviced.common.ops import Op
 from deviced.common.shared_memory import Mapping
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
-from deviced.objects.handle import Handle
+from deviced.objects.handle import Handle, check_type
 from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.primitive import Primitive
 from deviced.v1 import container_pb2 as pb
@@ -48,6 +53,7 @@ class Container(Remote[Mode]):
     @waits
     async def update(self, values: abc.Mapping[str, Storable]) -> None:
         """Stores all of the values at one moment or none of them, in place of any earlier ones."""
+        check_type(values, abc.Mapping, "update")
         await self._put(values, replace=True)
 
     @waits
@@ -58,7 +64,7 @@ class Container(Remote[Mode]):
             scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
         )
         return self._fill(
-            slot, (await self._session.call(self._stub.GetResource, request)).resource
+            slot, (await self._executor._call(self._stub.GetResource, request)).resource
         )
 
     @waits
@@ -74,15 +80,19 @@ class Container(Remote[Mode]):
         request = pb.GetOrCreateResourceRequest(
             scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
         )
-        with self._session.responses(self._stub.GetOrCreateResource, request, timeout) as read:
-            while response := await read():
-                if response.HasField("resource"):
+        method, queue = self._stub.GetOrCreateResource, self._executor._queue
+        while True:
+            with self._session.responses(method, request, timeout, queue) as read:
+                if (response := await read()) and response.HasField("resource"):
                     return self._fill(slot, response.resource)
                 value = load()
                 value = await value if inspect.isawaitable(value) else value
                 with contextlib.suppress(AlreadyExists):  # A plain `put` came first, and wins.
                     await self._put({name: value}, replace=False)
-        raise Error("the server ended the call without a resource")
+                with contextlib.suppress(DeadlineExceeded):  # The load outlasted it: ask anew.
+                    if (response := await read()) and response.HasField("resource"):
+                        return self._fill(slot, response.resource)
+            request.handle = (slot := self._new_slot(name))._handle
 
     @waits
     async def view(self, name: str) -> NDArray[Any]:
@@ -101,17 +111,18 @@ class Container(Remote[Mode]):
 
     @waits
     async def delete(self, name: str) -> None:
+        """Removes a name, or raises `NotFound`."""
         limits.check_name("a resource's name", name)
         request = pb.DeleteResourceRequest(
             executor_id=self._executor.id, container=self.name, name=name
         )
-        await self._session.call(self._stub.DeleteResource, request)
+        await self._executor._call(self._stub.DeleteResource, request)
 
     @waits
     async def keys(self) -> list[str]:
         """Returns the names, sorted."""
         request = pb.ListResourcesRequest(executor_id=self._executor.id, container=self.name)
-        pages = await self._session.pages(self._stub.ListResources, request)
+        pages = await self._session.pages(self._stub.ListResources, request, self._executor._queue)
         return [resource.name for page in pages for resource in page.resources]
 
     async def _put(self, values: abc.Mapping[str, Storable], *, replace: bool) -> None:
@@ -131,9 +142,10 @@ class Container(Remote[Mode]):
         request = pb.PutResourcesRequest(
             scope=self._executor._scope(), container=self.name, resources=handles, replace=replace
         )
-        await self._session.call(self._stub.PutResources, request)
+        await self._executor._call(self._stub.PutResources, request)
 
     async def _views(self, names: list[str]) -> dict[str, NDArray[Any]]:
+        self._executor._queue.check_alive()
         views = lane_pb2.Views(container=self.name, names=names)
         request = lane_pb2.LaneRequest(scope=self._executor._scope(), views=views)
         if (lane := self._session.lane) is None:

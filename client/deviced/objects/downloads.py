@@ -15,6 +15,8 @@ from deviced.v1 import array_pb2
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
 
+_MAX_RESERVED_BYTES = 8 * limits.MIB
+
 
 async def download(
     executor: "Executor[Any]",
@@ -28,6 +30,11 @@ async def download(
         _check_out(out, spec)
     session, queue, regions = executor._session, executor._queue, executor._regions
     shape, dtype, nbytes = spec
+    if nbytes * session.outbox.unanswered > _MAX_RESERVED_BYTES and (
+        regions or nbytes <= limits.MAX_CHUNK_BYTES
+    ):
+        # A Read reserves room for its bytes until the array is done, even if its caller has left.
+        await session.answer(queue.sync(array), timeout)
     is_shared = nbytes >= MIN_REGION_BYTES and regions is not None
     if is_shared and regions and (region := regions.take(nbytes, for_download=True)):
         # If this wait is cut short, the region is dropped: the executor may yet write to it.
@@ -66,7 +73,9 @@ async def _receive_chunks(
 ) -> None:
     session, unfilled = executor._session, into.reshape(-1).view(np.uint8).data
     request = array_pb2.DownloadRequest(scope=executor._scope(), array=array)
-    with session.responses(session.transport.bulk.download, request, timeout) as read:
+    with session.responses(
+        session.transport.bulk.download, request, timeout, executor._queue
+    ) as read:
         while (encoded := await read()) is not None:
             data = (
                 chunks.DOWNLOAD.unwrap(encoded)

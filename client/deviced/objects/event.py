@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from deviced.objects.handle import Handle
+from deviced.objects.handle import Handle, check_type
 from deviced.objects.mode import Mode, Remote, waits
-from deviced.v1 import event_pb2, queue_pb2
+from deviced.v1 import event_pb2
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -21,7 +21,7 @@ class Event(Handle, Remote[Mode]):
         request = event_pb2.GetEventRequest(
             scope=self._executor._scope(), event=self._live_handle()
         )
-        return (await self._session.call(self._session.stubs.events.GetEvent, request)).done
+        return (await self._executor._call(self._session.stubs.events.GetEvent, request)).done
 
     @waits
     async def sync(self, timeout: float | None = None) -> None:
@@ -31,6 +31,7 @@ class Event(Handle, Remote[Mode]):
     @waits
     async def elapsed_since(self, start: "Event[Mode]", timeout: float | None = None) -> float:
         """Waits for both events, and returns the seconds between them on the device."""
+        check_type(start, Event, "elapsed_since")
         start._handle_on(self._executor)
         return (await self._completed_ns(timeout) - await start._completed_ns(timeout)) / 1e9
 
@@ -38,5 +39,5 @@ class Event(Handle, Remote[Mode]):
         return f"<Event {self._handle} on {self._executor.device.local_name}>"
 
     async def _completed_ns(self, timeout: float | None) -> int:
-        promise = self._executor._queue.ask(queue_pb2.Query(sync=self._live_handle()))
+        promise = self._executor._queue.sync(self._live_handle())
         return (await self._session.answer(promise, timeout)).completed_ns

@@ -1,9 +1,12 @@
 """An opened device."""
 
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 from deviced.common import limits
-from deviced.common.errors import InvalidArgument
 from deviced.common.ops import Op
 from deviced.objects.container import Container
+from deviced.objects.handle import check_type
 from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ExecutorStats, device_record, record
@@ -11,6 +14,8 @@ from deviced.objects.stream import Priority, Stream, priority_number
 from deviced.session.regions import Regions
 from deviced.session.session import Session
 from deviced.v1 import executor_pb2, lease_pb2, primitive_pb2, queue_pb2
+
+T = TypeVar("T")
 
 
 class Executor(Remote[Mode]):
@@ -43,13 +48,14 @@ class Executor(Remote[Mode]):
 
     @waits
     async def get_or_create_primitive(self, descriptor: Op) -> Primitive:
+        """Returns the primitive, which is built once however many clients race."""
         op = _descriptor_of(descriptor)
         primitive = Primitive(self, self._session.new_handle(), op, "hit")
         request = primitive_pb2.GetOrCreatePrimitiveRequest(
             scope=self._scope(), primitive_descriptor=op.proto, hold=primitive._handle
         )
         stub = self._session.stubs.primitives
-        response = await self._session.call(stub.GetOrCreatePrimitive, request)
+        response = await self._call(stub.GetOrCreatePrimitive, request)
         if response.cache_status == primitive_pb2.CACHE_STATUS_MISS:
             primitive.cache_status = "miss"
         return primitive
@@ -62,7 +68,7 @@ class Executor(Remote[Mode]):
         request = primitive_pb2.GetPrimitiveRequest(
             scope=self._scope(), primitive_descriptor=op.proto, hold=primitive._handle
         )
-        await self._session.call(self._session.stubs.primitives.GetPrimitive, request)
+        await self._call(self._session.stubs.primitives.GetPrimitive, request)
         return primitive
 
     @waits
@@ -71,9 +77,7 @@ class Executor(Remote[Mode]):
         request = primitive_pb2.HasPrimitiveRequest(
             scope=self._scope(), primitive_descriptor=_descriptor_of(descriptor).proto
         )
-        return (
-            await self._session.call(self._session.stubs.primitives.HasPrimitive, request)
-        ).cached
+        return (await self._call(self._session.stubs.primitives.HasPrimitive, request)).cached
 
     @waits
     async def stats(self) -> ExecutorStats:
@@ -89,24 +93,22 @@ class Executor(Remote[Mode]):
     async def close(self) -> None:
         """Ends the executor for every client, with its arrays, containers and primitives."""
         request = executor_pb2.CloseExecutorRequest(executor_id=self.id)
-        await self._session.call(self._session.stubs.executors.CloseExecutor, request)
+        await self._call(self._session.stubs.executors.CloseExecutor, request)
 
     async def _stats(self) -> ExecutorStats:
         request = executor_pb2.GetExecutorStatsRequest(scope=self._scope(after_frees=True))
-        response = await self._session.call(self._session.stubs.executors.GetExecutorStats, request)
+        response = await self._call(self._session.stubs.executors.GetExecutorStats, request)
         return record(ExecutorStats, response.stats)
+
+    def _call(self, method: Callable[..., T], request: object) -> Awaitable[T]:
+        return self._session.call(method, request, self._queue)
 
     def _scope(self, *, after_frees: bool = False) -> lease_pb2.Scope:
         """Places a call after every command so far, and if asked, after every free too."""
-        self._queue.check_alive()
         after = self._session.outbox.flush(frees=after_frees)
         return lease_pb2.Scope(lease_id=self._session.lease_id, executor_id=self.id, after=after)
 
 
 def _descriptor_of(given: Op | Primitive) -> Op:
-    if isinstance(given, Primitive):
-        return given.descriptor
-    if not isinstance(given, Op):
-        message = f"a descriptor is a deviced.Op, not {type(given).__name__}"
-        raise InvalidArgument(message, "BAD_TYPE")
-    return given
+    check_type(given, (Op, Primitive), "a primitive's lookup")
+    return given.descriptor if isinstance(given, Primitive) else given

@@ -53,3 +53,9 @@ class Handle:
                 why = f"another executor than {executor!r}; copy_from moves arrays between them"
             raise InvalidArgument(f"{self!r} belongs to {why}", "FOREIGN_HANDLE")
         return handle
+
+
+def check_type(value: object, kinds: type | tuple[type, ...], method: str) -> None:
+    if not isinstance(value, kinds):
+        names = " or ".join(k.__name__ for k in (kinds if isinstance(kinds, tuple) else [kinds]))
+        raise InvalidArgument(f"{method} takes {names}, not {type(value).__name__}", "BAD_TYPE")

@@ -15,10 +15,12 @@ class PrimitiveCache(Remote[Mode]):
 
     @waits
     async def stats(self) -> CacheStats:
+        """Returns the size, the bounds and the counters."""
         return await self._stats()
 
     @waits
     async def get_capacity(self) -> int:
+        """Returns the bound on entries."""
         return (await self._stats()).capacity
 
     @waits
@@ -34,6 +36,7 @@ class PrimitiveCache(Remote[Mode]):
 
     @waits
     async def clear(self) -> None:
+        """Evicts every entry. Primitives that are held or queued keep working."""
         await self._session.call(self._stub.ClearPrimitiveCache, pb.ClearPrimitiveCacheRequest())
 
     @waits

@@ -41,6 +41,7 @@ def fit(op: Op, operands: list[Operand], scalars: list[Scalar], attributes: dict
     ):
         given = ", ".join(map(spell_operand, operands))
         raise InvalidArgument(f"{op} cannot take ({given})", "OPERAND_MISMATCH")
+    _check_width(op, scalars)
     kinds = (each for each in op.operands if not isinstance(each, Spec))
     scalars[:] = [None if x is None else kind(x) for kind, x in zip(kinds, scalars, strict=True)]
 
@@ -49,7 +50,10 @@ def check_integers(op: Op, scalars: list[Scalar]) -> None:
     """Raises now what NumPy would raise on the device, where it would fail the stream."""
     for scalar in scalars:
         if type(scalar) is int and not 0 <= scalar <= 127:  # Every type holds these.
-            if scalar not in WIRE_INTEGERS:
-                message = f"{op}: an integer is beyond 64 bits; write it as a float"
-                raise InvalidArgument(message, "BAD_OP")
+            _check_width(op, scalars)
             op.check_scalars(scalars)
+
+
+def _check_width(op: Op, scalars: list[Scalar]) -> None:
+    if any(type(each) is int and each not in WIRE_INTEGERS for each in scalars):
+        raise InvalidArgument(f"{op}: an integer is beyond 64 bits; write it as a float", "BAD_OP")

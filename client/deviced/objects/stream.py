@@ -16,14 +16,14 @@ from deviced.common.values import SCALAR_TYPES, Scalar
 from deviced.objects import downloads, signatures, uploads
 from deviced.objects.array import Array
 from deviced.objects.event import Event
-from deviced.objects.handle import Handle
+from deviced.objects.handle import Handle, check_type
 from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
 from deviced.session.promise import Promise
 from deviced.v1 import error_pb2, stream_pb2
-from deviced.v1.queue_pb2 import Cancel, Command, Copy, Query, Upload
+from deviced.v1.queue_pb2 import Cancel, Command, Copy, Upload
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -123,6 +123,7 @@ class Stream(Handle, Scoped[Mode]):
         return None if error is None else Error.from_proto(error)
 
     def ok(self) -> bool:
+        """Says whether there is no `error` so far."""
         return self.error is None
 
     # Work
@@ -142,8 +143,15 @@ class Stream(Handle, Scoped[Mode]):
         """
         executor = self._executor
         stream = self._handle or self._live_handle()
-        if type(op) is str and op in _REARRANGED:
-            operands = arrange(OPS[op], operands, attributes)
+        primitive: Op | int
+        if isinstance(op, str):
+            name = op
+        else:
+            primitive, descriptor = self._reference(op)
+            name = descriptor.name
+        if name in _REARRANGED:
+            operands = arrange(OPS[name], operands, attributes)
+        uploaded: list[Array] = []  # Kept until the command that names them is queued.
         described: list[Operand] = []
         inputs: list[int] = []
         scalars: list[Scalar] = []
@@ -153,18 +161,15 @@ class Stream(Handle, Scoped[Mode]):
                     described.append(type(operand))
                     scalars.append(operand)
                     continue
-                operand = self.upload(operand)
-                operands += (operand,)  # Keeps it alive; the loop goes on over the old tuple.
+                uploaded.append(operand := self.upload(operand))
             if operand._executor is not executor or not operand._handle:
                 operand._handle_on(executor)
             described.append(operand._spec)
             inputs.append(operand._handle)
 
-        primitive: Op | int
         if isinstance(op, str):
             primitive = descriptor = signatures.op_for(op, described, attributes)
         else:
-            primitive, descriptor = self._reference(op)
             signatures.fit(descriptor, described, scalars, attributes)
         if scalars:
             signatures.check_integers(descriptor, scalars)
@@ -183,8 +188,9 @@ class Stream(Handle, Scoped[Mode]):
 
     def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
         """Queues a copy of `value` to the device. The caller may change its own at once."""
-        if isinstance(value, Array):
-            raise InvalidArgument(f"{value!r} is on a device already; use copy_from", "BAD_ARRAY")
+        if Array in (map(type, value) if isinstance(value, list | tuple) else [type(value)]):
+            message = "an Array is on a device already; use copy_from, or the op 'stack'"
+            raise InvalidArgument(message, "BAD_ARRAY")
         host = uploads.as_host_array(value)
         array, command = self._declare(Spec(host.shape, host.dtype))
         self._spend(uploads.upload(self._executor, command, host, array._spec, progress))
@@ -192,14 +198,14 @@ class Stream(Handle, Scoped[Mode]):
 
     def copy_from(self, source: Array) -> Array:
         """Queues a copy of an array on any of this client's executors. It stays on the server."""
-        _check_type(source, Array, "copy_from")
+        check_type(source, Array, "copy_from")
         origin = source._executor if source._executor._session is self._session else self.parent
         copy = Copy(source_executor_id=origin.id, source_array=source._handle_on(origin))
         array, command = self._declare(source._spec)
         command.upload.chunked = True
         copy.array = array._handle
         self._session.outbox.flush(frees=False)  # The source's command must go first.
-        self._queue.ask(Query(copy=copy), after=command)
+        self._queue.copy(command, copy)
         self._spend(uploads.bulk_weight(array._spec))
         return array
 
@@ -213,7 +219,7 @@ class Stream(Handle, Scoped[Mode]):
         progress: Progress | None = None,
     ) -> NDArray[Any]:
         """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
-        _check_type(array, Array, "download")
+        check_type(array, Array, "download")
         handle = array._handle_on(self._executor)
         return await downloads.download(self._executor, handle, array._spec, out, timeout, progress)
 
@@ -227,7 +233,7 @@ class Stream(Handle, Scoped[Mode]):
 
     def wait(self, other: "Event[Mode] | Stream[Mode]") -> None:
         """Holds later work, not the caller, until an event or a stream's present work is done."""
-        _check_type(other, (Event, Stream), "wait")
+        check_type(other, (Event, Stream), "wait")
         if other is self:
             raise InvalidArgument("a stream cannot wait for itself", "BAD_COMMAND")
         self._add(Command(stream=self._live_handle(), wait=other._handle_on(self._executor)))
@@ -264,7 +270,7 @@ class Stream(Handle, Scoped[Mode]):
 
     def return_sub_stream(self, sub_stream: "Stream[Mode]") -> None:
         """Ends the loan. It neither waits for the sub-stream's work, nor joins it to this one."""
-        _check_type(sub_stream, Stream, "return_sub_stream")
+        check_type(sub_stream, Stream, "return_sub_stream")
         if sub_stream._lender is not self:
             raise InvalidArgument(f"{sub_stream!r} was not lent by {self!r}", "NOT_A_LOAN")
         self._queue.add(
@@ -288,7 +294,7 @@ class Stream(Handle, Scoped[Mode]):
         request = stream_pb2.CreateSubStreamRequest(
             scope=self._executor._scope(after_frees=True), stream=lender, sub_stream=handle
         )
-        response = await self._session.call(self._session.stubs.streams.CreateSubStream, request)
+        response = await self._executor._call(self._session.stubs.streams.CreateSubStream, request)
         loan._id, loan._name = response.sub_stream.id, response.sub_stream.name
         self._loans.add(loan)
         return loan
@@ -311,7 +317,7 @@ class Stream(Handle, Scoped[Mode]):
             self.close()
 
     async def _sync(self, timeout: float | None) -> None:
-        promise = self._queue.ask(Query(sync=self._live_handle()))
+        promise = self._queue.sync(self._live_handle())
         try:
             await self._session.answer(promise, timeout)
         except Error as error:
@@ -319,7 +325,7 @@ class Stream(Handle, Scoped[Mode]):
             raise (self.error or error if error.reason == "UNKNOWN_HANDLE" else error) from None
 
     def _reference(self, op: Op | Primitive) -> tuple[Op | int, Op]:
-        _check_type(op, (Op, Primitive), "run, besides an op's name,")
+        check_type(op, (Op, Primitive), "run, besides an op's name,")
         if isinstance(op, Op):
             return op, op
         return op._handle_on(self._executor), op.descriptor
@@ -341,7 +347,7 @@ class Stream(Handle, Scoped[Mode]):
         self._spent += weight
         if self._spent >= _CREDIT:
             self._spent = 0
-            self._receipts.append(self._queue.ask(Query(sync=self._handle)))
+            self._receipts.append(self._queue.sync(self._handle))
         elif self._session.outbox.room is None:
             return
         if self._session.transport.blocks:
@@ -364,9 +370,3 @@ def priority_number(priority: Priority) -> int:
             "BAD_PRIORITY",
         )
     return int(number)
-
-
-def _check_type(value: object, kinds: type | tuple[type, ...], method: str) -> None:
-    if not isinstance(value, kinds):
-        names = " or ".join(k.__name__ for k in (kinds if isinstance(kinds, tuple) else [kinds]))
-        raise InvalidArgument(f"{method} takes {names}, not {type(value).__name__}", "BAD_TYPE")

@@ -99,7 +99,7 @@ async def send_chunks(
                 progress(part.nbytes)
 
     try:
-        await session.call(session.transport.bulk.upload, requests())
+        await executor._call(session.transport.bulk.upload, requests())
     except BaseException as failure:
         # Unless the server itself refused, it may not have heard of the call, and the stream
         # would wait for ever.

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import grpc
 
-from deviced.common.errors import Error
+from deviced.common.errors import Cancelled, Error
 from deviced.common.lane import frame
 from deviced.session.endpoint import Endpoint
 from deviced.session.lane import ResponseParser
@@ -47,10 +47,7 @@ class AsyncioTransport(Transport):
         self._on_loop(lambda: self._spawn(quietly()))
 
     async def call(self, method: Callable[..., Any], request: Any, **options: Any) -> Any:
-        try:
-            return await method(request, metadata=self._metadata, **options)
-        except grpc.RpcError as failure:
-            raise self.endpoint.explain(failure) from None
+        return await self._explained(method(request, metadata=self._metadata, **options))
 
     @contextlib.contextmanager
     def responses(
@@ -59,10 +56,7 @@ class AsyncioTransport(Transport):
         call = method(request, metadata=self._metadata, timeout=timeout)
 
         async def read() -> Any:
-            try:
-                response = await call.read()
-            except grpc.RpcError as failure:
-                raise self.endpoint.explain(failure) from None
+            response = await self._explained(call.read())
             return None if response is grpc.aio.EOF else response
 
         try:
@@ -114,6 +108,17 @@ class AsyncioTransport(Transport):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for channel in self._channels:
             await channel.close()
+
+    async def _explained(self, outcome: Awaitable[T]) -> T:
+        try:
+            return await outcome
+        except grpc.RpcError as failure:
+            raise self.endpoint.explain(failure) from None
+        except asyncio.CancelledError:
+            # gRPC raises this too when its channel is closed, in tasks that nobody cancelled.
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            raise Cancelled("the client was closed during this call") from None
 
     async def _send(self, call: Any, lease_id: str) -> None:
         # `_receive` hears why a write failed.

@@ -69,8 +69,7 @@ class BlockingTransport(Transport):
         gate.acquire()
         promise.wakers.append(gate.release)
         if promise.answer is None:
-            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-            gate.acquire(timeout=seconds)
+            gate.acquire(timeout=-1 if timeout is None else timeout)
 
     async def offload(self, blocking_call: Callable[[], T]) -> T:
         return blocking_call()

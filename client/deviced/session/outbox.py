@@ -15,7 +15,7 @@ from deviced.common.ops import Op
 from deviced.common.values import Scalar, pack_scalar
 from deviced.session.promise import Promise
 from deviced.v1 import error_pb2
-from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse, Command, Query
+from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse, Command, Copy
 
 FREE_DELAY_SECONDS = 0.02
 
@@ -66,6 +66,10 @@ class Outbox:
                 if queue.weight or (frees and queue.frees):
                     self.seal(queue)
             return self._sequence
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._awaited)
 
     def take(self) -> AttachRequest | None:
         with self.lock:
@@ -158,6 +162,7 @@ class Queue:
         self.stream_errors: dict[int, error_pb2.Error | None] = {}  # For each open stream.
         self.on_region_release: Callable[[int], None] = lambda region: None
         self._outbox = outbox
+        self._last_sync: dict[int, Promise] = {}  # Of the batch before the open one, by handle.
         self._open_batch()
 
     def check_alive(self) -> None:
@@ -213,16 +218,23 @@ class Queue:
             self._append(command, limits.COMMAND_WEIGHT)
             return self._outbox.seal(self)
 
-    def ask(self, query: Query, after: Command | None = None) -> Promise:
-        """Ends the batch with a query."""
-        promise = Promise()
+    def sync(self, handle: int) -> Promise:
+        """Ends the batch with a sync query. A caller that polls gets its last one again."""
         with self._outbox.lock:
             self.check_alive()
-            if after is not None:
-                self._append(after, limits.COMMAND_WEIGHT)
-            self._batch.query.CopyFrom(query)
-            self._outbox.seal(self, promise)
-        return promise
+            promise = None if self.weight else self._last_sync.get(handle)
+            if promise is None or promise.answer is not None:
+                self._batch.query.sync = handle
+                self._outbox.seal(self, promise := Promise())
+                self._last_sync[handle] = promise
+            return promise
+
+    def copy(self, declaration: Command, copy: Copy) -> None:
+        """Ends the batch with an upload and the query that fills it. Failure goes to the stream."""
+        with self._outbox.lock:
+            self._append(declaration, limits.COMMAND_WEIGHT)
+            self._batch.query.copy.CopyFrom(copy)
+            self._outbox.seal(self)
 
     def read(self, array: int, max_bytes: int = 0, region: int = 0) -> Promise:
         """Ends the batch with a Read query."""
@@ -260,6 +272,7 @@ class Queue:
         self._batch.executor_id = self.executor_id
         self._commands = self._batch.commands
         self._primitives: dict[bytes | int, int] = {}
+        self._last_sync.clear()
 
     def _append(self, command: Command, weight: int) -> None:
         self.check_alive()

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
+import math
 import os
 import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,10 +16,17 @@ import grpc
 
 from deviced.common import limits
 from deviced.common.address import UnixAddress
-from deviced.common.errors import DeadlineExceeded, Error, FailedPrecondition
+from deviced.common.errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    LeaseExpired,
+)
 from deviced.session.lane import Lane
+from deviced.session.outbox import Queue
 from deviced.session.promise import Promise
-from deviced.session.transport import Responses, Transport, timed_out
+from deviced.session.transport import Responses, Transport
 from deviced.v1 import error_pb2, lease_pb2
 from deviced.v1.queue_pb2 import Answer
 
@@ -27,6 +34,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 20
 _CLOSE_SECONDS = 5
+_FOREVER_SECONDS = 1e8
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _inherited: "list[Session]" = []
@@ -76,31 +84,48 @@ class Session:
     def is_open(self) -> bool:
         return self.outbox.failure is None
 
-    async def call(self, method: Callable[..., T], request: Any) -> T:
-        self._check_usable()
+    async def call(self, method: Callable[..., T], request: Any, on: Queue | None = None) -> T:
+        """`on` is the queue of the executor whose state the call needs, if it needs any."""
+        self._check_usable(on)
         try:
             return await self.transport.call(method, request)
-        except Error:
-            self._check_usable()  # Closing the client is what ended the call.
-            raise
+        except Error as error:
+            raise self._explain(error, on) from None
 
+    @contextlib.contextmanager
     def responses(
-        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any, timeout: float | None
-    ) -> AbstractContextManager[Responses[T]]:
-        self._check_usable()
-        return self.transport.responses(method, request, timeout)
+        self,
+        method: "grpc.UnaryStreamMultiCallable[Any, T]",
+        request: Any,
+        timeout: float | None,
+        on: Queue,
+    ) -> Iterator[Responses[T]]:
+        self._check_usable(on)
+        with self.transport.responses(method, request, _seconds(timeout)) as read:
 
-    async def pages(self, method: Callable[..., T], request: Any) -> list[T]:
-        pages: list[Any] = [await self.call(method, request)]
+            async def read_explained() -> T | None:
+                try:
+                    return await read()
+                except DeadlineExceeded:
+                    raise _timed_out(timeout) from None
+                except Error as error:
+                    raise self._explain(error, on) from None
+
+            yield read_explained
+
+    async def pages(
+        self, method: Callable[..., T], request: Any, on: Queue | None = None
+    ) -> list[T]:
+        pages: list[Any] = [await self.call(method, request, on)]
         while pages[-1].next_page_token:
             request.page_token = pages[-1].next_page_token
-            pages.append(await self.call(method, request))
+            pages.append(await self.call(method, request, on))
         return pages
 
     async def answer(self, promise: Promise, timeout: float | None = None) -> Answer:
-        await self.transport.wait(promise, timeout)
+        await self.transport.wait(promise, timeout and _seconds(timeout))
         if promise.answer is None:
-            raise timed_out(timeout)
+            raise _timed_out(timeout)
         if promise.answer.HasField("error"):
             raise Error.from_proto(promise.answer.error)
         return promise.answer
@@ -126,14 +151,35 @@ class Session:
             self.lane = lane if self._lane_socket else None
         await self.transport.attach(self.lease_id, self._lane_socket)
 
-    def _check_usable(self) -> None:
+    def _check_usable(self, on: Queue | None) -> None:
         if self._refusal is not None:
             raise Error.from_proto(self._refusal)
+        if on is not None:
+            on.check_alive()
+
+    def _explain(self, error: Error, on: Queue | None) -> Error:
+        """Puts the cause in place of its symptom."""
+        if self._refusal is not None:
+            return Error.from_proto(self._refusal)
+        if on is not None and error.reason in ("UNAVAILABLE", "UNKNOWN_EXECUTOR"):
+            return LeaseExpired(f"the connection to the server was lost; connect again ({error})")
+        return error
 
     def _refuse(self, error: Error) -> None:
         self._refusal = error.to_proto()
         self._hang_up.detach()
         self.outbox.fail(error)
+
+
+def _seconds(timeout: float | None) -> float | None:
+    """gRPC and locks both overflow on a very long timeout."""
+    if timeout is not None and math.isnan(timeout):
+        raise InvalidArgument("a timeout is a number of seconds, and not NaN", "BAD_TIMEOUT")
+    return None if timeout is None or timeout > _FOREVER_SECONDS else max(timeout, 0)
+
+
+def _timed_out(timeout: float | None) -> Error:
+    return DeadlineExceeded(f"still not done after {timeout:g} s; the work goes on")
 
 
 def _disown_sessions() -> None:

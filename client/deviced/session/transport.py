@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 import grpc
 
-from deviced.common.errors import DeadlineExceeded, Error, LeaseExpired
+from deviced.common.errors import LeaseExpired
 from deviced.session.endpoint import BulkStubs, Endpoint, Stubs
 from deviced.session.outbox import Outbox
 from deviced.session.promise import Promise
@@ -97,7 +97,3 @@ class Transport(abc.ABC):
                 + (f" ({failure.details()})" if failure else "")
             )
         self.outbox.fail(error)
-
-
-def timed_out(timeout: float | None) -> Error:
-    return DeadlineExceeded(f"still not done after {timeout:g} s; the work goes on")

@@ -8,7 +8,13 @@ from collections.abc import Awaitable
 from functools import partial
 
 from deviced.common import limits
-from deviced.common.errors import AlreadyExists, Error, FailedPrecondition, NotFound
+from deviced.common.errors import (
+    AlreadyExists,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+)
 from deviced.v1.primitive_pb2 import PrimitiveDescriptor
 from deviced.v1.queue_pb2 import Answer, Batch, Notice, PrimitiveReference, Rejection
 from deviced_server.core import transfers
@@ -120,6 +126,8 @@ class Dispatcher:
         copy = batch.query.copy
 
         def open_reader() -> transfers.Reader:
+            if (copy.source_executor_id, copy.source_array) == (batch.executor_id, copy.array):
+                raise InvalidArgument("an array cannot be a copy of itself", "BAD_COMMAND")
             source = tenancy.lease.tenancy(self._runtime.executor(copy.source_executor_id))
             return transfers.Reader(source, copy.source_array)
 

@@ -20,7 +20,7 @@ class Executor:
 
     async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
         pin = self.link.new_pin()
-        build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor)
+        build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor.SerializeToString())
         built = (await self.link.ask(link_pb2.Call(build=build))).built
         self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
         info = primitive_pb2.Primitive(

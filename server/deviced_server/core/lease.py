@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from deviced.common.errors import Cancelled, Error, FailedPrecondition, LeaseExpired
 from deviced.v1 import error_pb2, lease_pb2, queue_pb2
@@ -28,7 +28,7 @@ class Lease:
         self.client = client
         self.timeout = timeout
         self.created = self.last_used = time.monotonic()
-        self.calls_in_flight = 0
+        self.calls_in_flight: set[asyncio.Timeout] = set()
         self.sequence = 0  # Of the last batch accepted.
         self.submitting = asyncio.Lock()
         self.backlog = Backlog()
@@ -39,13 +39,19 @@ class Lease:
         self._on_end = on_end
         self._timer = asyncio.get_running_loop().call_later(timeout, self._expire_if_unused)
 
-    def __enter__(self) -> None:
-        """A call that is under way keeps the lease alive."""
-        self.calls_in_flight += 1
-
-    def __exit__(self, *_: object) -> None:
-        self.calls_in_flight -= 1
-        self.last_used = time.monotonic()
+    @contextlib.asynccontextmanager
+    async def call(self) -> AsyncIterator[None]:
+        """A call that is under way keeps the lease from expiring, and fails if it is ended."""
+        try:
+            async with asyncio.timeout(None) as cut_off:
+                self.calls_in_flight.add(cut_off)
+                yield
+        except TimeoutError:
+            self.check_alive()
+            raise
+        finally:
+            self.calls_in_flight.remove(cut_off)
+            self.last_used = time.monotonic()
 
     def check_alive(self) -> None:
         if self._ending is not None:
@@ -65,12 +71,12 @@ class Lease:
     def advance(self) -> None:
         self.sequence += 1
         self.last_used = time.monotonic()
-        self._announce_progress()
+        self._progress.set()  # Wakes those who wait now, even though it is cleared again.
+        self._progress.clear()
 
     async def reach(self, sequence: int) -> None:
         """Waits until that batch has been accepted."""
         while self.sequence < sequence:
-            self.check_alive()
             try:
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await self._progress.wait()
@@ -116,11 +122,8 @@ class Lease:
             self.forget_executor(executor)
         if self.mailbox is not None:
             self.mailbox.fail(Error.from_proto(self._ending))
-        self._announce_progress()
-
-    def _announce_progress(self) -> None:
-        self._progress.set()  # Wakes those who wait now, even though it is cleared again.
-        self._progress.clear()
+        for cut_off in self.calls_in_flight:
+            cut_off.reschedule(0)
 
     def _expire_if_unused(self) -> None:
         in_use = self.calls_in_flight or self.mailbox is not None

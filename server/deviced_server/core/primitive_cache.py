@@ -138,6 +138,7 @@ class PrimitiveCache:
 
 
 def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
+    descriptor.DiscardUnknownFields()
     # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
     canonical = descriptor.SerializeToString(deterministic=True)
     limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)

@@ -58,15 +58,18 @@ class Runtime:
     async def tenancy(self, scope: lease_pb2.Scope) -> AsyncIterator[Tenancy]:
         """Waits for the scope's turn, and keeps its lease alive for the block."""
         lease = self.leases.get(scope.lease_id)
-        with lease:
+        async with lease.call():
             await lease.reach(scope.after)
             yield lease.tenancy(self.executor(scope.executor_id))
 
     async def executor_in(self, scope: lease_pb2.Scope) -> Executor:
         """Waits for the scope's turn, if it has a lease."""
         if scope.lease_id:
-            with (lease := self.leases.get(scope.lease_id)):
-                await lease.reach(scope.after)
+            lease = self.leases.get(scope.lease_id)
+            lease.last_used = time.monotonic()
+            if lease.sequence < scope.after:
+                async with lease.call():
+                    await lease.reach(scope.after)
         return self.executor(scope.executor_id)
 
     async def executor_stats(self, *, by_client: bool = False) -> list[Stats]:

@@ -1,17 +1,17 @@
 """One lease's use of one executor: the only way to reach its handles there."""
 
+import contextlib
 import io
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
-from deviced.v1.lane_pb2 import NewRegion
 from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.executor.link import OnReply, PendingReply, Pin
-from deviced_server.executor.link_pb2 import Binding, Call
+from deviced_server.executor.link_pb2 import Binding, Call, NewRegion
 
 if TYPE_CHECKING:
     from deviced_server.core.lease import Lease
@@ -44,7 +44,8 @@ class Tenancy:
         pin = self.executor.link.new_pin()
         return pin, self.ask(Call(pin_array=Binding(pin=pin.number, handle=handle)))
 
-    async def new_region(self, wanted: NewRegion) -> io.FileIO:
+    async def new_region(self, handle: int, size: int) -> io.FileIO:
+        wanted = NewRegion(region=handle, size_bytes=size)
         await (pending := self.ask(Call(new_region=wanted)))
         return pending.memfd
 
@@ -66,14 +67,18 @@ class Tenancy:
         else:
             await self.ask(Call(bind_array=Binding(pin=resource.pin.number, handle=handle)))
 
-    async def resources(self, handles: dict[str, int]) -> dict[str, Resource]:
-        """Returns what the handles stand for, once the arrays among them are complete."""
+    async def put(self, container: str, handles: dict[str, int], *, replace: bool) -> None:
+        """Stores what the handles stand for, once the arrays among them are complete."""
         held = self.primitives
         found: dict[str, Resource] = {n: held[h] for n, h in handles.items() if h in held}
         pinned = {n: self.pin_array(h) for n, h in handles.items() if h not in held}
-        for name, (pin, completion) in pinned.items():
-            info = (await completion).array
-            if info.client_can_write:  # Others are about to rely on it.
-                await self.ask(Call(protect_array=pin.number))
-            found[name] = PinnedArray(pin, info.spec, info.size_bytes)
-        return found
+        with contextlib.ExitStack() as on_failure:  # A traceback would keep the pins.
+            for pin, _ in pinned.values():
+                on_failure.callback(pin.release)
+            for name, (pin, completion) in pinned.items():
+                info = (await completion).array
+                if info.client_can_write:  # Others are about to rely on it.
+                    await self.ask(Call(protect_array=pin.number))
+                found[name] = PinnedArray(pin, info.spec, info.size_bytes)
+            self.executor.containers.put(container, found, replace=replace)
+            on_failure.pop_all()

@@ -1,6 +1,5 @@
 """Moves arrays in chunks. The server holds only a few chunks of each at a time."""
 
-import contextlib
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
@@ -87,10 +86,16 @@ def copy(writer: Writer, open_reader: Callable[[], Reader]) -> Awaitable[None]:
     async def source(expected: ArraySpec) -> AsyncIterator[bytes]:
         if isinstance(reader, Error):
             raise reader
-        with contextlib.closing(reader):
-            if await reader.spec() != expected:
-                raise InvalidArgument("a copy's source has another spec", "OPERAND_MISMATCH")
-            async for chunk in reader.chunks():
-                yield chunk
+        if await reader.spec() != expected:
+            raise InvalidArgument("a copy's source has another spec", "OPERAND_MISMATCH")
+        async for chunk in reader.chunks():
+            yield chunk
 
-    return writer.fill(source)
+    async def fill() -> None:
+        try:
+            await writer.fill(source)
+        finally:
+            if isinstance(reader, Reader):
+                reader.close()
+
+    return fill()

@@ -11,8 +11,6 @@ from deviced.v1 import device_pb2 as _device_pb2
 from deviced.v1 import error_pb2 as _error_pb2
 from deviced.v1 import event_pb2 as _event_pb2
 from deviced.v1 import executor_pb2 as _executor_pb2
-from deviced.v1 import lane_pb2 as _lane_pb2
-from deviced.v1 import primitive_pb2 as _primitive_pb2
 from deviced.v1 import queue_pb2 as _queue_pb2
 from deviced.v1 import stream_pb2 as _stream_pb2
 from google.protobuf import descriptor as _descriptor
@@ -33,6 +31,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Call(_message.Message):
     """From the server. A "pin" is a number by which the server keeps something alive in the executor,
     apart from any lease: a built primitive, an array, or an upload under way.
+
+    It embeds no message of a client's, which could be nested too deep to parse inside another.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -93,13 +93,13 @@ class Call(_message.Message):
     @_builtins.property
     def read_chunk(self) -> Global___ReadChunk: ...
     @_builtins.property
-    def create_sub_stream(self) -> _stream_pb2.CreateSubStreamRequest: ...
+    def create_sub_stream(self) -> Global___Loan: ...
     @_builtins.property
     def end_lease(self) -> _error_pb2.Error:
         """Drops the client's work and handles, for this reason."""
 
     @_builtins.property
-    def new_region(self) -> _lane_pb2.NewRegion:
+    def new_region(self) -> Global___NewRegion:
         """Replies with the region's memfd."""
 
     def __init__(
@@ -117,11 +117,11 @@ class Call(_message.Message):
         read_chunk: Global___ReadChunk | None = ...,
         get_stream: _builtins.int = ...,
         close_stream: _builtins.int = ...,
-        create_sub_stream: _stream_pb2.CreateSubStreamRequest | None = ...,
+        create_sub_stream: Global___Loan | None = ...,
         get_event: _builtins.int = ...,
         get_stats: _builtins.bool = ...,
         end_lease: _error_pb2.Error | None = ...,
-        new_region: _lane_pb2.NewRegion | None = ...,
+        new_region: Global___NewRegion | None = ...,
         share_array: _builtins.int = ...,
         protect_array: _builtins.int = ...,
     ) -> None: ...
@@ -142,20 +142,55 @@ class Build(_message.Message):
     PIN_FIELD_NUMBER: _builtins.int
     PRIMITIVE_DESCRIPTOR_FIELD_NUMBER: _builtins.int
     pin: _builtins.int
-    @_builtins.property
-    def primitive_descriptor(self) -> _primitive_pb2.PrimitiveDescriptor: ...
+    primitive_descriptor: _builtins.bytes
     def __init__(
         self,
         *,
         pin: _builtins.int = ...,
-        primitive_descriptor: _primitive_pb2.PrimitiveDescriptor | None = ...,
+        primitive_descriptor: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["pin", b"pin", "primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Build: _TypeAlias = Build  # noqa: Y015
+
+@_typing.final
+class Loan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: _builtins.int
+    SUB_STREAM_FIELD_NUMBER: _builtins.int
+    stream: _builtins.int
+    sub_stream: _builtins.int
+    def __init__(
+        self,
+        *,
+        stream: _builtins.int = ...,
+        sub_stream: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stream", b"stream", "sub_stream", b"sub_stream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Loan: _TypeAlias = Loan  # noqa: Y015
+
+@_typing.final
+class NewRegion(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REGION_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    region: _builtins.int
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        region: _builtins.int = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["region", b"region", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NewRegion: _TypeAlias = NewRegion  # noqa: Y015
 
 @_typing.final
 class PinnedFailure(_message.Message):

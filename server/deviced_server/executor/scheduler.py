@@ -37,7 +37,7 @@ class Scheduler:
         self._pool = pool
         self._flush_replies = flush_replies
         self._lock = threading.Lock()
-        self._ready: list[tuple[int, int, Stream]] = []
+        self._ready: list[tuple[int, int, int, Stream]] = []
         self._submitted: deque[tuple[Stream, Task]] = deque()
         self._arrivals = itertools.count()
         self._running: dict[Stream, float] = {}  # Since when.
@@ -127,7 +127,7 @@ class Scheduler:
             self.finish(result, error)
         return True
 
-    def _advance(self, stream: Stream) -> None:
+    def _advance(self, stream: Stream, keeps_turn: bool = False) -> None:
         """Retires the tasks that need no thread, up to one that must wait or run."""
         while stream.queue and stream not in self._running:
             task = stream.queue[0]
@@ -139,12 +139,14 @@ class Scheduler:
                     self._mark_failed(stream, need.error)
                     break
             if isinstance(task, Launch) and stream.error is None:
+                if not keeps_turn:
+                    stream.turn = next(self._arrivals)
                 self._make_ready(stream)
                 return
             self._retire(stream, stream.error)
 
     def _make_ready(self, stream: Stream) -> None:
-        heapq.heappush(self._ready, (stream.priority, next(self._arrivals), stream))
+        heapq.heappush(self._ready, (stream.priority, stream.turn, next(self._arrivals), stream))
 
     def _mark_failed(self, stream: Stream, error: Failure) -> None:
         if stream.error is None:
@@ -217,8 +219,10 @@ class Scheduler:
         del self._running[stream]
         if error is not None:
             self._mark_failed(stream, error)
+        # If every stream took this much before any went on, their intermediates would not fit.
+        crowd = _first_launch(stream).kernel.bytes_needed * len(self.busy)
         self._retire(stream, error)
-        self._advance(stream)
+        self._advance(stream, keeps_turn=crowd > self._pool.limit - self._pool.in_use)
         self._settle()
         self.last_progress = time.monotonic()
         self._retry_starved()

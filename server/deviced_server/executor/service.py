@@ -7,7 +7,7 @@ from typing import Any
 
 from deviced.common import limits
 from deviced.common.errors import ResourceExhausted
-from deviced.v1 import device_pb2, event_pb2, executor_pb2, lane_pb2, stream_pb2
+from deviced.v1 import device_pb2, event_pb2, executor_pb2, primitive_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
@@ -98,7 +98,8 @@ class Service:
     # Pins
 
     def _build(self, caller: Caller, build: pb.Build) -> Reply:
-        primitive = self._pins[build.pin] = Primitive(build.primitive_descriptor, self._driver)
+        descriptor = primitive_pb2.PrimitiveDescriptor.FromString(build.primitive_descriptor)
+        primitive = self._pins[build.pin] = Primitive(descriptor, self._driver)
         outputs = [spec.to_proto() for spec in primitive.kernel.outputs]
         return Reply(built=pb.Built(outputs=outputs, size_bytes=primitive.size_bytes))
 
@@ -151,7 +152,7 @@ class Service:
 
     # Shared memory
 
-    def _new_region(self, caller: Caller, wanted: lane_pb2.NewRegion) -> None:
+    def _new_region(self, caller: Caller, wanted: pb.NewRegion) -> None:
         if wanted.size_bytes > self._pool.limit or len(self._regions) >= limits.MAX_REGIONS:
             raise ResourceExhausted(
                 f"an executor has at most {limits.MAX_REGIONS:,} regions, each of at most its "
@@ -180,7 +181,7 @@ class Service:
     def _get_stream(self, caller: Caller, handle: int) -> Reply:
         return self._describe_stream(self._tenant(caller.client).handles.find(handle, Stream))
 
-    def _create_sub_stream(self, caller: Caller, loan: stream_pb2.CreateSubStreamRequest) -> Reply:
+    def _create_sub_stream(self, caller: Caller, loan: pb.Loan) -> Reply:
         return self._describe_stream(self._tenant(caller.client).lend(loan.stream, loan.sub_stream))
 
     def _close_stream(self, caller: Caller, handle: int) -> Reply:

@@ -29,6 +29,7 @@ class Stream:
         self.error: Failure | None = None
         # The first task stays here until it has finished.
         self.queue: deque[Task] = deque()
+        self.turn = 0  # Its place among ready streams of its priority.
         self.starved_since: float | None = None
         self.lender: Stream | None = None
         self.lent: set[Stream] = set()
@@ -41,8 +42,8 @@ class Stream:
         # Work that is still queued could yet fail, and the next borrower would inherit that.
         sub_stream = next((each for each in self._free if not each.queue), None)
         if sub_stream is None:
-            name = f"Sub-stream of {self.name}"[: limits.MAX_NAME_BYTES]
-            sub_stream = Stream(self.owner, handle, name, self.priority)
+            name = f"Sub-stream of {self.name}".encode()[: limits.MAX_NAME_BYTES]
+            sub_stream = Stream(self.owner, handle, name.decode(errors="ignore"), self.priority)
         else:
             self._free.remove(sub_stream)
         sub_stream.handle, sub_stream.lender = handle, self

@@ -117,7 +117,17 @@ class Tenant:
         primitive = primitives[run.primitive]
         if not isinstance(primitive, Primitive):
             raise Error.from_proto(primitive)
-        launch = primitive.launch([handles.find(h, Array) for h in run.inputs[:]], run.scalars)
+        arrays = [handles.find(handle, Array) for handle in run.inputs[:]]
+        try:
+            launch = primitive.launch(arrays, run.scalars)
+        except InvalidArgument as mismatch:
+            # The result of a rejected command has no spec, and its own error says more.
+            causes = (
+                Error.from_proto(each.error)
+                for each in arrays
+                if each.spec is _NOTHING and each.error
+            )
+            raise next(causes, mismatch) from None
         outputs = run.outputs[:]
         if len(outputs) == 1 == len(launch.results):
             handles.add(outputs[0], launch.results[0])
@@ -216,6 +226,7 @@ class Tenant:
         ):
             with contextlib.suppress(Error):  # The handle itself may be what was wrong.
                 self.handles.add(handle, result := Event() if kind == "record" else Array(_NOTHING))
+                result.error = error
                 results.append(result)
         # In its turn: the work before it is sound, and still runs.
         self._scheduler.finish(cause := Event(), error)

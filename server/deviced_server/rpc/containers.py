@@ -15,8 +15,7 @@ class ContainerService:
     async def PutResources(self, request: pb.PutResourcesRequest) -> pb.PutResourcesResponse:
         limits.check_count("resources", len(request.resources), limits.MAX_RESOURCES)
         async with self._runtime.tenancy(request.scope) as tenancy:
-            resources = await tenancy.resources(dict(request.resources))
-            tenancy.executor.containers.put(request.container, resources, replace=request.replace)
+            await tenancy.put(request.container, dict(request.resources), replace=request.replace)
         return pb.PutResourcesResponse()
 
     async def GetResource(self, request: pb.GetResourceRequest) -> pb.GetResourceResponse:

@@ -77,9 +77,8 @@ class Lane:
     async def _share(self, connection: socket.socket, request: LaneRequest) -> None:
         async with self._runtime.tenancy(request.scope) as tenancy:
             if request.HasField("region"):
-                await self._send(
-                    connection, LaneResponse(), await tenancy.new_region(request.region)
-                )
+                memfd = await tenancy.new_region(request.region.region, request.region.size_bytes)
+                await self._send(connection, LaneResponse(), memfd)
             elif request.HasField("views"):
                 containers, views = tenancy.executor.containers, request.views
                 for name, array in containers.arrays(views.container, views.names).items():

@@ -18,7 +18,8 @@ class QueueService:
         self._dispatcher = Dispatcher(runtime)
 
     async def Enqueue(self, request: pb.EnqueueRequest) -> pb.EnqueueResponse:
-        with (lease := self._leases.get(request.lease_id)):
+        lease = self._leases.get(request.lease_id)
+        async with lease.call():
             return pb.EnqueueResponse(answer=await self._dispatcher.enqueue(lease, request.batch))
 
     async def Attach(

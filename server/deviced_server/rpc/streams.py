@@ -6,7 +6,7 @@ from deviced.v1.queue_pb2 import Batch, Cancel, Command, NewStream, Query
 from deviced_server.core.runtime import Runtime
 from deviced_server.executor.frames import CONFIRMED_BATCH
 from deviced_server.executor.link import PendingReply
-from deviced_server.executor.link_pb2 import Call, Reply
+from deviced_server.executor.link_pb2 import Call, Loan, Reply
 
 
 class _Forwarder:
@@ -52,7 +52,8 @@ class StreamService(_Forwarder):
     async def CreateSubStream(
         self, request: pb.CreateSubStreamRequest
     ) -> pb.CreateSubStreamResponse:
-        sub_stream = await self._describe(request.scope, Call(create_sub_stream=request))
+        loan = Loan(stream=request.stream, sub_stream=request.sub_stream)
+        sub_stream = await self._describe(request.scope, Call(create_sub_stream=loan))
         return pb.CreateSubStreamResponse(sub_stream=sub_stream)
 
     async def ReturnSubStream(

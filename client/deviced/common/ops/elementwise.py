@@ -20,6 +20,8 @@ _BINARY = """
     divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and
     logical_or logical_xor maximum minimum multiply nextafter not_equal pow remainder subtract
 """
+# No float64 has a digit beyond this, and NumPy loops once for each.
+_MAX_DECIMALS = 400
 
 
 def _broadcast(function: Callable[..., Any], *operands: Operand, **attributes: Any) -> Plan:
@@ -55,7 +57,8 @@ def _clip(x: Operand, lowest: Operand, highest: Operand, /) -> Plan:
 
 @op("round")
 def _round(x: Spec, /, *, decimals: int = 0) -> Plan:
-    decimals = integer("decimals", decimals)
+    if abs(decimals := integer("decimals", decimals)) > _MAX_DECIMALS:
+        raise ValueError(f"decimals is not within ±{_MAX_DECIMALS}")
     return _broadcast(lambda array: np.round(array, decimals), x, decimals=decimals)
 
 

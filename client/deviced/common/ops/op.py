@@ -33,14 +33,15 @@ class Op:
         try:
             definition.signature.bind(*self.operands, **attributes)
             if not definition.takes_scalars and not all(type(x) is Spec for x in self.operands):
-                raise TypeError("its operands must be arrays, and options go by keyword")
+                raise TypeError("its operands must be arrays")
             _check_storage_types(definition, self.operands)
             self.plan = definition.planner(*self.operands, **attributes)
             _check_storage_types(definition, self.plan.outputs)
             self.proto = self._pack()
         except _MISFITS as misfit:
             call = _spell(name, self.operands, attributes)
-            raise InvalidArgument(f"{call}: {str(misfit).strip()}", "BAD_OP") from None
+            hint = _keywords_hint(definition) if isinstance(misfit, TypeError) else ""
+            raise InvalidArgument(f"{call}: {str(misfit).strip()}{hint}", "BAD_OP") from None
         self.key = self.proto.SerializeToString(deterministic=True)
         limits.check_count("bytes in a descriptor", len(self.key), limits.MAX_DESCRIPTOR_BYTES)
 
@@ -66,6 +67,10 @@ class Op:
 
     def check_scalars(self, scalars: Sequence[values.Scalar]) -> None:
         """Refuses values that NumPy would, such as 300 beside an int8 array."""
+        is_untyped = "dtype" not in self.plan.attributes and Spec not in map(type, self.operands)
+        if is_untyped and any(type(each) is int and each >= 1 << 63 for each in scalars):
+            message = f"{self}: with no array beside it, an integer must fit int64"
+            raise InvalidArgument(message, "BAD_OP")
         given = iter(scalars)
         arguments = [sample(x) if isinstance(x, Spec) else next(given) for x in self.operands]
         (result,) = self.outputs
@@ -120,6 +125,12 @@ def arrange(
         if 0 < absent <= len(names):
             return (*operands, *(attributes.pop(name, None) for name in names[-absent:]))
     return operands
+
+
+def _keywords_hint(definition: Definition) -> str:
+    parameters = definition.signature.parameters.values()
+    keywords = [f"{each.name}=" for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return f"; its attributes go by keyword: {', '.join(keywords)}" if keywords else ""
 
 
 def _check_storage_types(definition: Definition, specs: Sequence[Operand]) -> None:

@@ -137,7 +137,7 @@ def _checked_take(x: NDArray[Any], indices: NDArray[Any], out: NDArray[Any], axi
 
 @_moving("take")
 def _take(x: Spec, indices: Spec, /, *, axis: int | None = None) -> Plan:
-    if indices.dtype.kind not in "iu":
+    if indices.size and indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {indices.dtype}")
     if axis is None and x.ndim != 1:
         raise ValueError("an array that has not exactly one axis needs axis=")
