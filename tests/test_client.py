@@ -244,3 +244,29 @@ async def test_closing_an_asyncio_client_fails_its_other_tasks_and_cancels_none(
     await aio_executor.stats()
     await aio_client.close()
     assert [type(each) for each in await waiting] == [deviced.FailedPrecondition] * 3
+
+
+def test_the_client_survives_ctrl_c_at_any_moment(address):
+    code = """
+        import random, signal
+        sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a __del__.
+        armed = False
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        x, rng, interrupts = stream.upload([1.0, 2.0]), random.Random(0), 0
+        for n in range(3000):
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 4e-4))
+                stream.download(stream.run("multiply", x, float(n)))
+                armed = False
+            except KeyboardInterrupt:
+                armed = False
+                interrupts += 1
+            assert stream.download(stream.run("add", x, float(n)), timeout=20)[0] == n + 1
+        print(interrupts > 500)
+    """
+    done = run(*script(address, code))
+    assert done.stdout == "True\n", done.stderr

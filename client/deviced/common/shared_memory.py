@@ -10,12 +10,16 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
+
+_BYTES_PER_THREAD = 8 << 20
+_MAX_THREADS = 4
 
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
@@ -86,6 +90,23 @@ def lend(memory: Bytes, on_return: Callable[..., object], *arguments: object) ->
     lent = np.frombuffer(memory.data, np.uint8)
     weakref.finalize(lent, on_return, *arguments).atexit = False
     return lent
+
+
+def copy(into: NDArray[Any], source: NDArray[Any]) -> None:
+    """Like np.copyto for one shape, on several cores if it is large: one cannot saturate memory."""
+    threads = min(source.nbytes // _BYTES_PER_THREAD, _MAX_THREADS)
+    if threads < 2 or (threads := min(threads, len(os.sched_getaffinity(0)))) < 2:
+        np.copyto(into, source)
+        return
+    axis = next((i for i, size in enumerate(source.shape) if size >= 8 * threads), 0)
+    first, *others = zip(
+        *(np.array_split(each, threads, axis) for each in (into, source)), strict=True
+    )
+    with ThreadPoolExecutor(len(others)) as helpers:
+        copies = [helpers.submit(np.copyto, *part) for part in others]
+        np.copyto(*first)
+    for each in copies:
+        each.result()
 
 
 def round_up(nbytes: int, sizes_per_doubling: int) -> int:

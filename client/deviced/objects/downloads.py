@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deviced.common import chunks, limits
+from deviced.common import chunks, limits, shared_memory
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.spec import Spec
 from deviced.objects.uploads import Progress
@@ -42,7 +42,8 @@ async def download(
         if out is None and (kept := regions.hand_over(region)) is not None:
             result = np.ndarray(shape, dtype, kept)
         else:
-            result = _deliver(np.ndarray(shape, dtype, region.bytes), out)
+            result = np.empty(shape, dtype) if out is None else out
+            shared_memory.copy(np.asarray(result), np.ndarray(shape, dtype, region.bytes))
             regions.give_back(region)
     elif nbytes <= limits.MAX_CHUNK_BYTES:
         answer = await session.answer(queue.read(array, max_bytes=nbytes or 1), timeout)

@@ -36,6 +36,8 @@ _REARRANGED = {name for name, each in OPS.items() if each.takes_list or each.key
 # A stream asks for a receipt after this much work, and waits once two are outstanding.
 _CREDIT = 2048 * limits.COMMAND_WEIGHT
 _OPERAND_WEIGHT = 16
+# A thread that is reading the lane does not hear when the outbox has room again.
+_ROOM_SECONDS = 0.005
 
 
 class Stream(Handle, Scoped[Mode]):
@@ -119,6 +121,7 @@ class Stream(Handle, Scoped[Mode]):
     @property
     def error(self) -> Error | None:
         """The first failure that the server has reported so far. `sync` waits for the report."""
+        self._queue.poll()
         error = self._queue.stream_errors.get(self._handle, self._last_error) or self._queue.failure
         return None if error is None else Error.from_proto(error)
 
@@ -354,10 +357,13 @@ class Stream(Handle, Scoped[Mode]):
             self._session.drive(self._drain())
 
     async def _drain(self) -> None:
-        older_receipt = self._receipts[0] if len(self._receipts) == 2 else None
-        for promise in filter(None, (older_receipt, self._session.outbox.room)):
-            if promise.answer is None:
-                await self._session.transport.wait(promise, None)
+        session, receipts = self._session, self._receipts
+        if session.outbox.has_sealed:
+            await session.transport.give_way()
+        if len(receipts) == 2 and (older := receipts[0]).answer is None:
+            await session.transport.wait(older, None)
+        while (room := session.outbox.room) is not None:
+            await session.transport.wait(room, _ROOM_SECONDS)
         self._queue.check_alive()
 
 

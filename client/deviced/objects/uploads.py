@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from deviced.common import chunks, limits
+from deviced.common import chunks, limits, shared_memory
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.spec import Spec
 from deviced.session.regions import MIN_REGION_BYTES
@@ -52,7 +52,7 @@ def upload(
     queue, regions, transport = executor._queue, executor._regions, executor._session.transport
     is_shared = regions is not None and spec.nbytes >= MIN_REGION_BYTES
     if regions and is_shared and (region := regions.take(spec.nbytes, for_download=False)):
-        np.copyto(np.ndarray(spec.shape, spec.dtype, region.bytes), host)
+        shared_memory.copy(np.ndarray(spec.shape, spec.dtype, region.bytes), host)
         command.upload.region = region.handle
         regions.await_release(region)
         queue.add(command)

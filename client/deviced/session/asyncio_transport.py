@@ -12,7 +12,7 @@ import grpc
 from deviced.common.errors import Cancelled, Error
 from deviced.common.lane import frame
 from deviced.session.endpoint import Endpoint
-from deviced.session.lane import ResponseParser
+from deviced.session.lane import deliver
 from deviced.session.outbox import FREE_DELAY_SECONDS, Outbox
 from deviced.session.promise import Promise
 from deviced.session.transport import Responses, Transport
@@ -32,6 +32,7 @@ class AsyncioTransport(Transport):
         self._thread = threading.get_ident()
         self._has_work = asyncio.Event()
         self._send_soon = self._has_work.set
+        self._send_now: Callable[[], None] = lambda: None  # gRPC can send only from a task.
         self._lane: asyncio.Transport | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -65,6 +66,7 @@ class AsyncioTransport(Transport):
             call.cancel()
 
     async def wait(self, promise: Promise, timeout: float | None) -> None:
+        self._send_now()
         woken = self._loop.create_future()
 
         def wake() -> None:
@@ -88,7 +90,7 @@ class AsyncioTransport(Transport):
         if lane is not None:
             protocol = _LaneProtocol(self.outbox, lambda: self._detached(None))
             self._lane, _ = await self._loop.create_unix_connection(lambda: protocol, sock=lane)
-            self._send_soon = protocol.send_soon
+            self._send_soon, self._send_now = protocol.send_soon, protocol.send
             return
         call: Any = self.stubs.queue.Attach(None, metadata=self._metadata)  # type: ignore[arg-type]
         self._spawn(self._send(call, lease_id))
@@ -96,6 +98,16 @@ class AsyncioTransport(Transport):
 
     def wake(self) -> None:
         self._on_loop(self._send_soon)
+
+    def poll(self) -> None:
+        pass
+
+    def hurry(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._send_now()
+
+    async def give_way(self) -> None:
+        await asyncio.sleep(0)
 
     def flush_later(self) -> None:
         self._soon(lambda: self._loop.call_later(FREE_DELAY_SECONDS, self.outbox.flush))
@@ -163,36 +175,40 @@ class AsyncioTransport(Transport):
             self._loop.call_soon_threadsafe(action)
 
 
-class _LaneProtocol(asyncio.Protocol):
+class _LaneProtocol(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
     def __init__(self, outbox: Outbox, on_end: Callable[[], None]) -> None:
         self._outbox = outbox
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._responses = ResponseParser()
+        self._received = bytearray()
+        self._buffer = memoryview(bytearray(1 << 16))
         self._is_writable = True
 
     def send_soon(self) -> None:
-        self._loop.call_soon(self._send)
+        self._loop.call_soon(self.send)
 
-    def _send(self) -> None:
+    def send(self) -> None:
         while self._is_writable and (request := self._outbox.take()):
             self._transport.write(frame(request.SerializeToString()))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
 
-    def data_received(self, data: bytes) -> None:
-        for response in self._responses.feed(data):
-            self._outbox.receive(response)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received += self._buffer[:nbytes]
+        deliver(self._received, self._outbox.receive)
 
     def pause_writing(self) -> None:
         self._is_writable = False
 
     def resume_writing(self) -> None:
         self._is_writable = True
-        self._send()
+        self.send()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_end()

@@ -5,7 +5,9 @@ import itertools
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +15,7 @@ import grpc
 
 from deviced.common.lane import frame
 from deviced.session.endpoint import Endpoint
-from deviced.session.lane import ResponseParser
+from deviced.session.lane_reader import LaneReader
 from deviced.session.outbox import FREE_DELAY_SECONDS
 from deviced.session.promise import Promise
 from deviced.session.transport import Responses, Transport
@@ -29,6 +31,8 @@ class BlockingTransport(Transport):
         super().__init__(endpoint, grpc)
         # SimpleQueue.put is the one way to wake a thread that is safe inside `__del__`.
         self._signals: SimpleQueue[Literal["send", "flush later", "hang up"]] = SimpleQueue()
+        self._lane: socket.socket | None = None
+        self._reader: LaneReader | None = None
 
     def drive(self, steps: Coroutine[Any, Any, T]) -> T:
         try:
@@ -65,6 +69,9 @@ class BlockingTransport(Transport):
             call.cancel()
 
     async def wait(self, promise: Promise, timeout: float | None) -> None:
+        if self._reader is not None:
+            self._reader.wait(promise, timeout)
+            return
         gate = threading.Lock()
         gate.acquire()
         promise.wakers.append(gate.release)
@@ -80,16 +87,32 @@ class BlockingTransport(Transport):
             _start(self._receive, self.stubs.queue.Attach(requests, metadata=self._metadata))
         else:
             _start(self._send_on_lane, lane)
-            _start(self._receive, _lane_responses(lane))
+            self._reader = LaneReader(lane, self.outbox, partial(self._detached, None))
+            self._lane = lane
+            # No sooner than this, as a waiter may be about to read it.
+            weakref.finalize(self, lane.close).atexit = False
 
     def wake(self) -> None:
         self._signals.put("send")
+
+    def poll(self) -> None:
+        if self._reader is not None:
+            self._reader.poll()
+
+    def hurry(self) -> None:
+        time.sleep(0)  # Otherwise the sender waits up to 5 ms for the interpreter.
+
+    async def give_way(self) -> None:
+        pass
 
     def flush_later(self) -> None:
         self._signals.put("flush later")
 
     def hang_up(self) -> None:
         self._signals.put("hang up")
+        if self._lane is not None:
+            with contextlib.suppress(OSError):
+                self._lane.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
         self.hang_up()
@@ -97,10 +120,9 @@ class BlockingTransport(Transport):
             channel.close()
 
     def _send_on_lane(self, lane: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # The receiver hears why.
+        with contextlib.suppress(OSError):  # Whoever waits next hears why.
             for request in self._requests():
                 lane.sendall(frame(request.SerializeToString()))
-            lane.shutdown(socket.SHUT_RDWR)
 
     def _requests(self) -> Iterator[AttachRequest]:
         flush_at: float | None = None
@@ -127,13 +149,6 @@ class BlockingTransport(Transport):
         except grpc.RpcError as failure:
             self._detached(failure)
         self.hang_up()
-
-
-def _lane_responses(lane: socket.socket) -> Iterator[AttachResponse]:
-    responses = ResponseParser()
-    with lane, contextlib.suppress(ConnectionError):
-        while data := lane.recv(1 << 16):
-            yield from responses.feed(data)
 
 
 def _start(work: Callable[[T], None], argument: T) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from deviced.common.errors import Error, ResourceExhausted, Unavailable
@@ -59,22 +59,14 @@ class Lane:
         return connection
 
 
-class ResponseParser:
-    """Cuts an attached connection's bytes into messages."""
-
-    def __init__(self) -> None:
-        self._received = bytearray()
-
-    def feed(self, data: bytes) -> list[AttachResponse]:
-        received, responses = self._received, []
-        received += data
-        while len(received) >= SIZE.size:
-            end = SIZE.size + SIZE.unpack_from(received)[0]
-            if len(received) < end:
-                break
-            responses.append(AttachResponse.FromString(bytes(received[SIZE.size : end])))
-            del received[:end]
-        return responses
+def deliver(received: bytearray, receive: Callable[[AttachResponse], None]) -> None:
+    """Passes on each whole message of an attached connection, and only then takes it out."""
+    while len(received) >= SIZE.size:
+        end = SIZE.size + SIZE.unpack_from(received)[0]
+        if len(received) < end:
+            return
+        receive(AttachResponse.FromString(bytes(received[SIZE.size : end])))
+        del received[:end]
 
 
 def _read(connection: socket.socket, size: int) -> bytes:

@@ -6,29 +6,34 @@ by the time it runs. Only frees wait a moment, to share a message with whatever 
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from deviced.common import limits
 from deviced.common.errors import Error
-from deviced.common.ops import Op
-from deviced.common.values import Scalar, pack_scalar
+from deviced.session.draft import FREE_WEIGHT, Draft
 from deviced.session.promise import Promise
+from deviced.session.queue import Queue
 from deviced.v1 import error_pb2
-from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse, Command, Copy
+from deviced.v1.queue_pb2 import Answer, AttachRequest, AttachResponse
 
 FREE_DELAY_SECONDS = 0.02
 
-# Weights are as in the server's backlog, and never less than the bytes on the wire.
-_BATCH_WEIGHT = 1 * limits.MIB
+_REQUEST_WEIGHT = 1 * limits.MIB
+# A Unix socket takes a message of this size whole or not at all.
+_IN_PLACE_WEIGHT = 32 * limits.KIB
 _UNSENT_WEIGHT = 8 * limits.MIB
-_FREE_WEIGHT = 10
-_FULL_OF_FREES = limits.MAX_BATCH_FREES * _FREE_WEIGHT
+_FULL_OF_FREES = limits.MAX_BATCH_FREES * FREE_WEIGHT
 
 
 class Sender(Protocol):
     def wake(self) -> None:
         """Has `Outbox.take` called until it returns None."""
+
+    def poll(self) -> None: ...
+
+    def hurry(self) -> None:
+        """A batch is full, and the caller may go on queueing without a pause."""
 
     def flush_later(self) -> None:
         """Has `Outbox.flush` called after a moment. It must be safe to call from `__del__`."""
@@ -46,12 +51,13 @@ class Outbox:
         self.room: Promise | None = None  # Set while too much is unsent.
         self.failure: error_pb2.Error | None = None
         self._queues: dict[int, Queue] = {}
+        self._is_sending = False  # From one `take` that gives a request to the next.
         self._sequence = 0
-        self._sealed: deque[tuple[AttachRequest, int]] = deque()
+        self._sealed: deque[Draft] = deque()
         self._sealed_weight = 0
         self._awaited: dict[int, Promise] = {}
 
-    def queue(self, executor_id: int) -> "Queue":
+    def queue(self, executor_id: int) -> Queue:
         with self.lock:
             if executor_id not in self._queues:
                 self._queues[executor_id] = Queue(self, executor_id)
@@ -63,9 +69,13 @@ class Outbox:
             if frees:
                 self.flush_is_planned = False
             for queue in self._queues.values():
-                if queue.weight or (frees and queue.frees):
+                if queue.open.weight or (frees and queue.frees):
                     self.seal(queue)
             return self._sequence
+
+    @property
+    def has_sealed(self) -> bool:
+        return bool(self._sealed)
 
     @property
     def unanswered(self) -> int:
@@ -75,49 +85,72 @@ class Outbox:
         with self.lock:
             if not self._sealed:
                 for queue in self._queues.values():
-                    if queue.weight:
+                    if queue.open.weight:
                         self.seal(queue)
+            self._is_sending = bool(self._sealed)
             if not self._sealed:
                 self.sender_is_awake = False
                 return None
-            request, total = self._sealed.popleft()
-            while self._sealed and total < _BATCH_WEIGHT:
-                more, weight = self._sealed.popleft()
-                request.MergeFrom(more)
-                total += weight
+            first = self._sealed.popleft()
+            request, total = first.request, first.weight
+            while self._sealed and total < _REQUEST_WEIGHT:
+                request.MergeFrom((more := self._sealed.popleft()).request)
+                total += more.weight
             self._sealed_weight -= total
             if self.room is not None and self._sealed_weight < _UNSENT_WEIGHT:
                 self.room.fulfil(Answer())
                 self.room = None
         return request
 
-    def seal(self, queue: "Queue", promise: Promise | None = None) -> int:
+    def send_in_place(self, try_send: Callable[[bytes], Iterator[object]]) -> None:
+        """Sends a lone small batch on the caller's thread, if the sender is not in the way.
+
+        `try_send` returns an iterator that sends, and yields once it has, in one call into C. So
+        even under Ctrl-C, a batch is either sent and gone, or left for the sender.
+        """
+        with self.lock:
+            if self._is_sending or len(self._sealed) != 1 or self._sealed_weight > _IN_PLACE_WEIGHT:
+                return
+            sent: list[object] = []
+            try:
+                sent.extend(try_send(self._sealed[0].request.SerializeToString()))
+            finally:
+                if sent:
+                    del self._sealed[0]
+                    self._sealed_weight = 0
+
+    def seal(self, queue: Queue, promise: Promise | None = None) -> int:
         """Numbers the queue's open batch, and returns that number. It needs the lock."""
-        sequence = self._sequence = self._sequence + 1
-        request, weight = queue.close_batch(sequence)
-        self._sealed.append((request, weight))
-        self._sealed_weight += weight
+        self.wake_sender()
+        sequence, closed, fresh = self._sequence + 1, queue.open, Draft(queue.executor_id)
+        closed.close(sequence, queue.frees)
+        # No call stands among these lines, so Ctrl-C cannot come between them.
+        queue.open, self._sequence = fresh, sequence
+        self._sealed += (closed,)
+        self._sealed_weight += closed.weight
         if promise is not None:
             self._awaited[sequence] = promise
         if self.room is None and self._sealed_weight >= _UNSENT_WEIGHT:
             self.room = Promise()
-        self.wake_sender()
-        if weight >= _FULL_OF_FREES and queue.frees:
+        if closed.weight >= _FULL_OF_FREES and queue.frees:
             self.seal(queue)
         return sequence
 
     def wake_sender(self) -> None:
         if not self.sender_is_awake:
-            self.sender_is_awake = True
             self.sender.wake()
+            self.sender_is_awake = True
 
     def receive(self, response: AttachResponse) -> None:
+        """It may be given the same response again, if Ctrl-C cut it short."""
         self.attached.fulfil(_NOTHING)
         for notice in response.notices[:]:
             match notice.WhichOneof("kind"):
                 case "answer":
-                    if promise := self._awaited.pop(notice.answer.sequence, None):
-                        promise.fulfil(notice.answer)
+                    answer = notice.answer
+                    if promise := self._awaited.get(sequence := answer.sequence):
+                        promise.fulfil(answer)
+                        self._awaited.pop(sequence, None)
                 case "stream_failure":
                     failure = notice.stream_failure
                     queue = self._queues.get(failure.executor_id)
@@ -150,142 +183,6 @@ class Outbox:
             self.room = None
         for promise in filter(None, promises):
             promise.fulfil(Answer(error=self.failure))
-
-
-class Queue:
-    """The outbox's open batch for one executor."""
-
-    def __init__(self, outbox: Outbox, executor_id: int) -> None:
-        self.executor_id = executor_id
-        self.failure = outbox.failure
-        self.frees: deque[int] = deque()
-        self.stream_errors: dict[int, error_pb2.Error | None] = {}  # For each open stream.
-        self.on_region_release: Callable[[int], None] = lambda region: None
-        self._outbox = outbox
-        self._last_sync: dict[int, Promise] = {}  # Of the batch before the open one, by handle.
-        self._open_batch()
-
-    def check_alive(self) -> None:
-        if self.failure is not None:
-            raise Error.from_proto(self.failure)
-
-    def run(
-        self,
-        stream: int,
-        primitive: Op | int,
-        inputs: Sequence[int],
-        scalars: Sequence[Scalar],
-        outputs: Sequence[int],
-        weight: int,
-    ) -> None:
-        """`primitive` is an op, or the handle of a held primitive."""
-        key = primitive if isinstance(primitive, int) else primitive.key
-        outbox = self._outbox
-        with outbox.lock:
-            if self.failure is not None:
-                self.check_alive()
-            index = self._primitives.get(key)
-            if index is None:
-                index = self._primitives[key] = self._refer_to(primitive)
-            command = self._commands.add()
-            try:
-                command.stream = stream
-                run = command.run
-                run.primitive = index
-                run.inputs.extend(inputs)
-                run.outputs.extend(outputs)
-                for scalar in scalars:
-                    pack_scalar(scalar, run.scalars.add())
-            except KeyboardInterrupt:
-                del self._commands[-1]
-                raise
-            self.weight += weight
-            if self.weight >= _BATCH_WEIGHT:
-                outbox.seal(self)
-            elif not outbox.sender_is_awake:
-                outbox.wake_sender()
-
-    def add(self, command: Command, weight: int = limits.COMMAND_WEIGHT) -> None:
-        with self._outbox.lock:
-            self._append(command, weight)
-            if self.weight >= _BATCH_WEIGHT:
-                self._outbox.seal(self)
-            self._outbox.wake_sender()
-
-    def send(self, command: Command) -> int:
-        """Ends the batch with this command, and returns the batch's number."""
-        with self._outbox.lock:
-            self._append(command, limits.COMMAND_WEIGHT)
-            return self._outbox.seal(self)
-
-    def sync(self, handle: int) -> Promise:
-        """Ends the batch with a sync query. A caller that polls gets its last one again."""
-        with self._outbox.lock:
-            self.check_alive()
-            promise = None if self.weight else self._last_sync.get(handle)
-            if promise is None or promise.answer is not None:
-                self._batch.query.sync = handle
-                self._outbox.seal(self, promise := Promise())
-                self._last_sync[handle] = promise
-            return promise
-
-    def copy(self, declaration: Command, copy: Copy) -> None:
-        """Ends the batch with an upload and the query that fills it. Failure goes to the stream."""
-        with self._outbox.lock:
-            self._append(declaration, limits.COMMAND_WEIGHT)
-            self._batch.query.copy.CopyFrom(copy)
-            self._outbox.seal(self)
-
-    def read(self, array: int, max_bytes: int = 0, region: int = 0) -> Promise:
-        """Ends the batch with a Read query."""
-        promise = Promise()
-        with self._outbox.lock:
-            self.check_alive()
-            read = self._batch.query.read
-            read.array, read.max_bytes, read.region = array, max_bytes, region
-            self._outbox.seal(self, promise)
-        return promise
-
-    def free(self, handle: int) -> None:
-        """Takes no lock, as `__del__` may call it on a thread that holds one."""
-        if self.failure is None:
-            self.frees.append(handle)
-            if not self._outbox.flush_is_planned:
-                self._outbox.flush_is_planned = True
-                self._outbox.sender.flush_later()
-
-    def close_batch(self, sequence: int) -> tuple[AttachRequest, int]:
-        """Under the lock, every command that names a freed handle is in this batch or before it."""
-        request, batch, weight = self._request, self._batch, self.weight
-        self._open_batch()
-        batch.sequence = sequence
-        count = min(len(self.frees), limits.MAX_BATCH_FREES)
-        if count:
-            batch.frees.extend([self.frees.popleft() for _ in range(count)])
-        return request, weight + limits.COMMAND_WEIGHT + count * _FREE_WEIGHT
-
-    def _open_batch(self) -> None:
-        self.weight = 0
-        # Made inside a request, because protobuf would copy it into one.
-        self._request = AttachRequest()
-        self._batch = self._request.batches.add()
-        self._batch.executor_id = self.executor_id
-        self._commands = self._batch.commands
-        self._primitives: dict[bytes | int, int] = {}
-        self._last_sync.clear()
-
-    def _append(self, command: Command, weight: int) -> None:
-        self.check_alive()
-        self._commands.append(command)
-        self.weight += weight
-
-    def _refer_to(self, primitive: Op | int) -> int:
-        if isinstance(primitive, int):
-            self._batch.primitives.add(held=primitive)
-        else:
-            self._batch.primitives.add().primitive_descriptor.MergeFromString(primitive.key)
-            self.weight += len(primitive.key)
-        return len(self._batch.primitives) - 1
 
 
 _NOTHING = Answer()

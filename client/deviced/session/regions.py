@@ -17,7 +17,7 @@ from collections.abc import Callable
 from deviced.common.errors import Error
 from deviced.common.shared_memory import HUGE_PAGE, Bytes, Mapping, lend, round_up
 from deviced.session.lane import Lane
-from deviced.session.outbox import Queue
+from deviced.session.queue import Queue
 from deviced.v1 import lane_pb2, lease_pb2
 
 # Below this size, copies cost less than the handling of a region.
@@ -71,6 +71,7 @@ class Regions:
         size = round_up(nbytes, _SIZES_PER_DOUBLING)
         if size > HUGE_PAGE:
             size += -size % HUGE_PAGE
+        self._queue.poll()
         for region in reversed(self._idle.copy()):
             if region.kind == (size, for_download) and self._claim(region):
                 return region
@@ -122,6 +123,7 @@ class Regions:
         """Drops regions that have long been idle, and all of them once the executor has gone."""
         while True:
             time.sleep(_IDLE_SECONDS / 2)
+            self._queue.poll()
             if self._queue.failure is not None:
                 self._adopted.clear()
                 self._idle.clear()

@@ -24,8 +24,8 @@ from deviced.common.errors import (
     LeaseExpired,
 )
 from deviced.session.lane import Lane
-from deviced.session.outbox import Queue
 from deviced.session.promise import Promise
+from deviced.session.queue import Queue
 from deviced.session.transport import Responses, Transport
 from deviced.v1 import error_pb2, lease_pb2
 from deviced.v1.queue_pb2 import Answer
@@ -82,6 +82,7 @@ class Session:
 
     @property
     def is_open(self) -> bool:
+        self.transport.poll()
         return self.outbox.failure is None
 
     async def call(self, method: Callable[..., T], request: Any, on: Queue | None = None) -> T:
@@ -161,6 +162,7 @@ class Session:
         """Puts the cause in place of its symptom."""
         if self._refusal is not None:
             return Error.from_proto(self._refusal)
+        self.transport.poll()
         if on is not None and error.reason in ("UNAVAILABLE", "UNKNOWN_EXECUTOR"):
             return LeaseExpired(f"the connection to the server was lost; connect again ({error})")
         return error

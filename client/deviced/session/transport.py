@@ -79,6 +79,17 @@ class Transport(abc.ABC):
     def wake(self) -> None: ...
 
     @abc.abstractmethod
+    def poll(self) -> None:
+        """Takes in the notices that have come, if nothing does so in the background."""
+
+    @abc.abstractmethod
+    def hurry(self) -> None: ...
+
+    @abc.abstractmethod
+    async def give_way(self) -> None:
+        """Lets the sender run, if only an await can."""
+
+    @abc.abstractmethod
     def flush_later(self) -> None: ...
 
     @abc.abstractmethod

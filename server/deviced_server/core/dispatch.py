@@ -55,41 +55,43 @@ class Dispatcher:
         if not lease.backlog.has_room.is_set():
             await lease.backlog.has_room.wait()
         _check_sequence(lease, batch)
-        on_reply = None
-        if batch.HasField("query"):
-            mailbox.promise(weight := _answer_weight(batch))
-            on_reply = partial(mailbox.answer, batch.sequence, weight)
+        on_reply = partial(mailbox.answer, batch.sequence) if batch.HasField("query") else None
         try:
             await self._forward(lease, batch, ATTACHED_BATCH, on_reply)
         except Error as error:
             rejection = Rejection(sequence=batch.sequence, error=error.to_proto())
             mailbox.post(Notice(rejection=rejection))
             if on_reply is not None:
+                mailbox.promise(batch.sequence, limits.COMMAND_WEIGHT)
                 on_reply(Reply(error=rejection.error), b"")
+        else:
+            if on_reply is not None:  # No reply can come before this task next waits.
+                mailbox.promise(batch.sequence, _answer_weight(batch))
 
     async def _forward(
         self, lease: Lease, batch: Batch, kind: int, on_reply: OnReply | None
     ) -> None:
         """A batch that is refused still uses up its number. One that is cancelled does not."""
         try:
-            references, frees = batch.primitives, batch.frees
-            limits.check_count("commands", len(batch.commands), limits.MAX_BATCH_COMMANDS)
-            limits.check_count("primitives", len(references), limits.MAX_BATCH_COMMANDS)
-            limits.check_count("frees", len(frees), limits.MAX_BATCH_FREES)
+            encoded = batch.SerializeToString()
+            if len(encoded) > limits.MAX_BATCH_COMMANDS:  # Each item takes a byte at least.
+                limits.check_count("commands", len(batch.commands), limits.MAX_BATCH_COMMANDS)
+                limits.check_count("primitives", len(batch.primitives), limits.MAX_BATCH_COMMANDS)
+                limits.check_count("frees", len(batch.frees), limits.MAX_BATCH_FREES)
             tenancy = lease.tenancy(self._runtime.executor(batch.executor_id))
             if not tenancy.executor.link.writable.is_set():
                 await tenancy.executor.link.writable.wait()
             # The list keeps each primitive alive until the batch is sent, evicted or not.
-            pins = [self._find(tenancy, each) for each in references[:]]
+            pins = [self._find(tenancy, each) for each in batch.primitives[:]]
             if None in pins:
                 await self._build_missing(tenancy, batch, pins)
             numbers = [pin.number for pin in pins if pin]
             if on_reply is not None and batch.query.HasField("copy"):
                 self._send_with_copy(tenancy, batch, numbers, kind, on_reply)
             else:
-                tenancy.send_batch(batch, numbers, kind, on_reply)
+                tenancy.send_batch(encoded, numbers, kind, on_reply)
             if tenancy.primitives:
-                for handle in frees[:]:
+                for handle in batch.frees[:]:
                     tenancy.primitives.pop(handle, None)
         except Error:
             lease.advance()
@@ -138,9 +140,9 @@ class Dispatcher:
 
         # The frees come last, as they may name the source.
         commands = Batch(sequence=batch.sequence, commands=batch.commands)
-        tenancy.send_batch(commands, pins, kind, accepted := PendingReply())
+        tenancy.send_batch(commands.SerializeToString(), pins, kind, accepted := PendingReply())
         copying = transfers.copy(transfers.Writer(tenancy, copy.array), open_reader)
-        tenancy.send_batch(Batch(frees=batch.frees), [], kind, None)
+        tenancy.send_batch(Batch(frees=batch.frees).SerializeToString(), [], kind, None)
         task = asyncio.create_task(finish(accepted, copying))
         self._copies.add(task)
         task.add_done_callback(self._copies.discard)

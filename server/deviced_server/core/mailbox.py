@@ -19,26 +19,26 @@ class Mailbox:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self._notices: deque[tuple[bytes, int]] = deque()
+        self._weights: dict[int, int] = {}  # Of the answers to come, by sequence.
         self._promised = 0
         self._stirred = asyncio.Event()
         self._is_closing = False
         self._failure: BaseException | None = None
 
-    def promise(self, weight: int) -> None:
-        """Counts a notice that a later `answer` will bring."""
-        if self._failure is None:
-            self._promised += weight
-            self._backlog.add_reply_bytes(weight)
+    def promise(self, sequence: int, weight: int) -> None:
+        """Counts the answer to a batch, which a later `answer` will bring."""
+        self._weights[sequence] = weight
+        self._count(weight)
 
-    def answer(self, sequence: int, weight: int, reply: Reply, encoded: bytes) -> None:
-        """Brings what was promised. A good answer comes from the executor ready to send."""
+    def answer(self, sequence: int, reply: Reply, encoded: bytes) -> None:
+        """A good answer comes from the executor ready to send."""
         if not encoded:
             error = reply.error if reply.HasField("error") else None
             encoded = _encode(Notice(answer=Answer(sequence=sequence, error=error)))
-        self._add(encoded, weight)
+        self._add(encoded, self._weights.pop(sequence))
 
     def post(self, notice: Notice) -> None:
-        self.promise(limits.COMMAND_WEIGHT)
+        self._count(limits.COMMAND_WEIGHT)
         self._add(_encode(notice), limits.COMMAND_WEIGHT)
 
     def close(self) -> None:
@@ -49,8 +49,8 @@ class Mailbox:
     def fail(self, failure: BaseException) -> None:
         """Drops what is unsent, and makes `deliver` raise."""
         if self._failure is None:
+            self._count(-self._promised)
             self._failure = failure
-            self._settle(self._promised)
             self._stirred.set()
 
     async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:
@@ -63,7 +63,7 @@ class Mailbox:
                     parts.append(notice)
                     total += weight
                 await send(b"".join(parts))
-                self._settle(min(total, self._promised))
+                self._count(-total)
             elif self._is_closing and not self._promised:
                 return
             else:
@@ -76,9 +76,10 @@ class Mailbox:
             self._notices.append((encoded, weight))
             self._stirred.set()
 
-    def _settle(self, weight: int) -> None:
-        self._promised -= weight
-        self._backlog.add_reply_bytes(-weight)
+    def _count(self, weight: int) -> None:
+        if self._failure is None:
+            self._promised += weight
+            self._backlog.add_reply_bytes(weight)
 
 
 def _encode(notice: Notice) -> bytes:

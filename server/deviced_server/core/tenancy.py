@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
-from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
 from deviced_server.core.primitive_cache import Primitive
@@ -30,7 +29,7 @@ class Tenancy:
         self.executor.link.check_alive()
 
     def send_batch(
-        self, batch: Batch, pins: list[int], kind: int, on_reply: OnReply | None
+        self, batch: bytes, pins: list[int], kind: int, on_reply: OnReply | None
     ) -> None:
         self.check_alive()
         self.executor.link.send_batch(batch, pins, kind, self._client, on_reply)

@@ -45,5 +45,6 @@ class Handles(dict[int, Named]):
             )
 
     def add(self, handle: int, named: Named) -> None:
-        self.check_new(handle)
+        if not handle or handle in self or len(self) >= limits.MAX_HANDLES:
+            self.check_new(handle)
         self[handle] = named

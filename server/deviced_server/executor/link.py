@@ -13,7 +13,6 @@ from typing import Any, Self
 
 from deviced.common.errors import DeviceLost, Error, ResourceExhausted, Unavailable
 from deviced.v1 import device_pb2, error_pb2
-from deviced.v1.queue_pb2 import Batch
 from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Call, Reply
 from deviced_server.executor.process import describe_exit, spawn_executor
@@ -107,9 +106,9 @@ class Link(asyncio.Protocol):
         return pending
 
     def send_batch(
-        self, batch: Batch, pins: list[int], kind: int, client: int, on_reply: OnReply | None
+        self, batch: bytes, pins: list[int], kind: int, client: int, on_reply: OnReply | None
     ) -> None:
-        self._write(batch.SerializeToString(), array("Q", pins).tobytes(), kind, client, on_reply)
+        self._write(batch, array("Q", pins).tobytes(), kind, client, on_reply)
 
     def new_pin(self) -> Pin:
         return Pin(next(self._numbers), self._unpin)

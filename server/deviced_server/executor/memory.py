@@ -22,14 +22,13 @@ _SIZES_PER_DOUBLING = 16
 class Allocation:
     """A claim on memory, which ends with the last reference to it."""
 
-    __slots__ = ("_released", "block", "client_can_write", "nbytes", "sealed")
+    # The pool sets these two. Every op makes an Allocation, and an __init__ would double the cost.
+    nbytes: int
+    released: "deque[_Released]"
 
-    def __init__(self, nbytes: int, block: Block | None, released: "deque[_Released]") -> None:
-        self.nbytes = nbytes
-        self.block = block
-        self.client_can_write = False
-        self.sealed: io.FileIO | None = None  # The memfd that holds it, once it has been shared.
-        self._released = released
+    block: Block | None = None
+    client_can_write = False
+    sealed: io.FileIO | None = None  # The memfd that holds it, once it has been shared.
 
     def memory(self) -> Block:
         """Returns the block as an array that keeps this claim, and so the block, from ending."""
@@ -38,7 +37,7 @@ class Allocation:
 
     def __del__(self) -> None:
         # This can run on any thread, between any two lines, so it only leaves a note.
-        self._released.append((self.nbytes, self.block))
+        self.released.append((self.nbytes, self.block))
 
 
 _Released = tuple[int, Block | None]
@@ -70,7 +69,9 @@ class MemoryPool:
         self.in_use += nbytes
         if self.in_use > self.peak:
             self.peak = self.in_use
-        return Allocation(nbytes, None, self._released)
+        allocation = Allocation()
+        allocation.nbytes, allocation.released = nbytes, self._released
+        return allocation
 
     def take(self, nbytes: int) -> Allocation:
         """Claims a block of at least `nbytes`. It holds old data, so the caller must fill it."""

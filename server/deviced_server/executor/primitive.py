@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from deviced.common.errors import InvalidArgument
+from deviced.common.errors import Error, InvalidArgument
 from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Op
 from deviced.common.ops.op import spell_operand
 from deviced.common.spec import Spec
 from deviced.common.values import unpack_scalar
 from deviced.v1 import primitive_pb2
+from deviced.v1.queue_pb2 import Run
 from deviced_server.backends.driver import Driver
+from deviced_server.executor.handles import Handles
 from deviced_server.executor.work import Array, Launch
 
 # An op has no native code. These cover its Python objects here and in the server.
@@ -27,33 +29,40 @@ class Primitive:
         self._name = op.name
         self._operands = op.operands
         self._array_specs = [each for each in op.operands if isinstance(each, Spec)]
+        self._scalar_slots = [slot for slot in enumerate(op.operands) if type(slot[1]) is not Spec]
         self._weight = COMMAND_WEIGHT + _WEIGHT_PER_OPERAND * len(op.operands)
 
-    def launch(self, arrays: list[Array], scalars: Sequence[primitive_pb2.Scalar]) -> Launch:
-        arguments: list[Any] = arrays
-        if scalars or len(arrays) != len(self._operands):
-            arguments = self._interleave(arrays, [unpack_scalar(each) for each in scalars[:]])
-        elif [each.spec for each in arrays] != self._array_specs:
-            raise self._mismatch(arrays, [])
-        results = [Array(spec) for spec in self.kernel.outputs]
+    def launch(self, run: Run, handles: Handles) -> Launch:
+        """This runs for every op, so it keeps to plain loops and leaves diagnosis to a miss."""
+        inputs, scalars = run.inputs[:], run.scalars
+        arrays: list[Any] = []
+        specs = []
+        for handle in inputs:
+            if type(array := handles.get(handle)) is not Array:
+                raise handles.miss(handle, "array")
+            arrays.append(array)
+            specs.append(array.spec)
+        if specs != self._array_specs or len(scalars) != len(self._scalar_slots):
+            raise self._mismatch(arrays, scalars)
+        arguments = arrays
+        if self._scalar_slots:
+            arguments = arrays.copy()
+            for (position, kind), scalar in zip(self._scalar_slots, scalars[:], strict=False):
+                arguments.insert(position, unpack_scalar(scalar))
+                if type(arguments[position]) is not kind:
+                    raise self._mismatch(arrays, scalars)
+        results = []
+        for spec in self.kernel.outputs:
+            results.append(Array(spec))
         return Launch(self.kernel, arrays, arguments, results, self._weight)
 
-    def _interleave(self, arrays: list[Array], scalars: list[Any]) -> list[Any]:
-        specs = [each.spec for each in arrays]
-        if specs != self._array_specs or len(arrays) + len(scalars) != len(self._operands):
-            raise self._mismatch(arrays, scalars)
-        arguments: list[Any] = arrays.copy()
-        remaining = iter(scalars)
-        for position, operand in enumerate(self._operands):
-            if type(operand) is not Spec:
-                arguments.insert(position, next(remaining))
-                if type(arguments[position]) is not operand:
-                    raise self._mismatch(arrays, scalars)
-        return arguments
-
-    def _mismatch(self, arrays: list[Array], scalars: list[Any]) -> InvalidArgument:
+    def _mismatch(self, arrays: list[Array], scalars: Sequence[primitive_pb2.Scalar]) -> Error:
+        for array in arrays:
+            if array.error is not None:  # A rejected command's result has no true spec.
+                return Error.from_proto(array.error)
         expected = ", ".join(map(spell_operand, self._operands))
-        given = ", ".join([str(each.spec) for each in arrays] + [repr(each) for each in scalars])
+        given = [str(each.spec) for each in arrays] + [repr(unpack_scalar(x)) for x in scalars]
         return InvalidArgument(
-            f"{self._name} was built for ({expected}) and given ({given})", "OPERAND_MISMATCH"
+            f"{self._name} was built for ({expected}) and given ({', '.join(given)})",
+            "OPERAND_MISMATCH",
         )

@@ -25,23 +25,27 @@ class Queries:
 
     def answer(self, tenant: Tenant, batch: Batch, call_id: int, is_attached: bool) -> None:
         query = batch.query
+        read = query.read
         outcome: Outcome
         match query.WhichOneof("kind"):
-            case "read" if query.read.region:
-                array = tenant.handles.find(query.read.array, Array)
-                region = tenant.handles.find(query.read.region, Region)
+            case "read" if read.region:
+                array = tenant.handles.find(read.array, Array)
+                region = tenant.handles.find(read.region, Region)
                 outcome, wanted = self._copier.read_into(region, array), _NOTHING
             case "read":
-                most = query.read.max_bytes
-                outcome = _readable(tenant, query.read.array, most)
+                most = read.max_bytes
+                outcome = _readable(tenant, read.array, most)
                 wanted = _BYTES if most else _BYTES_AND_SPEC
             case "sync":
                 outcome, wanted = _awaitable(tenant, query.sync), _TIME
             case _:  # The server sees to a copy itself.
                 self._port.post(Reply(), call_id)
                 return
-        reply = partial(self._reply, outcome, wanted, batch.sequence, call_id, is_attached)
-        self._scheduler.when_done(outcome, reply)
+        if outcome.done:
+            self._reply(outcome, wanted, batch.sequence, call_id, is_attached)
+        else:
+            reply = partial(self._reply, outcome, wanted, batch.sequence, call_id, is_attached)
+            self._scheduler.when_done(outcome, reply)
 
     def _reply(
         self, outcome: Outcome, wanted: int, sequence: int, call_id: int, is_attached: bool

@@ -62,7 +62,7 @@ class Scheduler:
             while self._sleepers and len(self._ready) > self._alarm.qsize():
                 self._sleepers -= 1
                 self._alarm.put(None)
-            if self._chore_period() < self._planned_period:
+            if (self._starved or self._pool.pooled) and self._chore_period() < self._planned_period:
                 self._chores_changed.set()
         finally:
             self._lock.release()
@@ -79,7 +79,7 @@ class Scheduler:
 
     def fail(self, stream: Stream, error: Failure) -> None:
         """Fails the stream for good, unless it has failed before, and skips its queued work."""
-        self._admit()
+        self.admit()
         self._mark_failed(stream, error)
         self._advance(stream)
 
@@ -97,7 +97,8 @@ class Scheduler:
         else:
             outcome.waiters = [callback]
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
+        """Runs or queues what has been submitted, without waiting for the block to end."""
         while self._submitted:
             stream, task = self._submitted.popleft()
             if stream.queue or not (isinstance(task, Launch) and self._run_at_once(stream, task)):
@@ -124,7 +125,9 @@ class Scheduler:
             self._mark_failed(stream, error)
             launch.drop_memory()
         for result in launch.results:
-            self.finish(result, error)
+            result.done = True
+            if result.waiters or error:
+                self.finish(result, error)
         return True
 
     def _advance(self, stream: Stream, keeps_turn: bool = False) -> None:
@@ -169,7 +172,7 @@ class Scheduler:
 
     def _settle(self) -> None:
         if self._submitted:
-            self._admit()
+            self.admit()
         while self._due:
             self._due.popleft()()
         self._pool.collect()

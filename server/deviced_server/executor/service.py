@@ -24,6 +24,8 @@ from deviced_server.executor.tenant import Tenant
 from deviced_server.executor.uploads import ChunkedUpload
 from deviced_server.executor.work import Array, Event, Failure, Outcome, describe_failure
 
+_FEW_COMMANDS = 16
+
 
 class Service:
     """Each kind of Call has a method of its name. It returns the reply, or posts it when due."""
@@ -54,17 +56,21 @@ class Service:
     def _submit(
         self, tenant: Tenant, batch: Batch, pins: memoryview, call_id: int, is_attached: bool
     ) -> None:
-        rejection = tenant.accept(batch.commands[:], [self._pins[pin] for pin in pins])
+        commands = batch.commands[:]
+        rejection = tenant.accept(commands, list(map(self._pins.__getitem__, pins)))
         if rejection is not None and is_attached:
             tenant.notify(Notice(rejection=Rejection(sequence=batch.sequence, error=rejection)))
         elif rejection is not None:
             self._port.post(Reply(error=rejection), call_id)
             call_id = 0
+        if len(commands) <= _FEW_COMMANDS:
+            self._scheduler.admit()  # The client is likely waiting, and the frees can.
         if call_id:
             try:
                 self._queries.answer(tenant, batch, call_id, is_attached)
             except Exception as exception:
                 self._port.post(Reply(error=describe_failure(exception)), call_id)
+            self._port.flush()
         tenant.free(batch.frees[:])
 
     def _call(self, caller: Caller, call: pb.Call, payload_bytes: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deviced.common import shared_memory
 from deviced.common.errors import InvalidArgument
 from deviced.common.ops import Placement
 from deviced.common.shared_memory import Bytes, Mapping, lend
@@ -123,7 +124,7 @@ def new_memfd(size: int) -> io.FileIO:
 
 
 def _copy(data: NDArray[Any], into: Bytes) -> None:
-    np.copyto(into[: data.nbytes], data.reshape(-1).view(np.uint8))
+    shared_memory.copy(into[: data.nbytes], data.reshape(-1).view(np.uint8))
 
 
 def _sealed_copy(data: NDArray[Any]) -> tuple[io.FileIO, NDArray[Any]]:

@@ -107,27 +107,15 @@ class Tenant:
         self._port.post(link_pb2.Reply(notice=notice), client=self._client)
 
     def _run(self, on: int, run: queue_pb2.Run, primitives: Sequence[Primitive | Failure]) -> None:
-        handles = self.handles
-        stream = handles.find(on, Stream)
-        if run.primitive >= len(primitives):
-            raise InvalidArgument(
-                f"a command runs primitive {run.primitive}, and its batch has {len(primitives)}",
-                "BAD_COMMAND",
-            )
-        primitive = primitives[run.primitive]
-        if not isinstance(primitive, Primitive):
+        handles, index = self.handles, run.primitive
+        if type(stream := handles.get(on)) is not Stream:
+            raise handles.miss(on, "stream")
+        if index >= len(primitives):
+            message = f"a command runs primitive {index}, and its batch has {len(primitives)}"
+            raise InvalidArgument(message, "BAD_COMMAND")
+        if not isinstance(primitive := primitives[index], Primitive):
             raise Error.from_proto(primitive)
-        arrays = [handles.find(handle, Array) for handle in run.inputs[:]]
-        try:
-            launch = primitive.launch(arrays, run.scalars)
-        except InvalidArgument as mismatch:
-            # The result of a rejected command has no spec, and its own error says more.
-            causes = (
-                Error.from_proto(each.error)
-                for each in arrays
-                if each.spec is _NOTHING and each.error
-            )
-            raise next(causes, mismatch) from None
+        launch = primitive.launch(run, handles)
         outputs = run.outputs[:]
         if len(outputs) == 1 == len(launch.results):
             handles.add(outputs[0], launch.results[0])

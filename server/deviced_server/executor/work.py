@@ -119,11 +119,12 @@ class Launch:
 
     def run(self) -> Failure | None:
         """Computes the results. It needs no lock, as nothing else sees them until they are done."""
-        kernel, results = self.kernel, self.results
-        arguments = [each.data if type(each) is Array else each for each in self.arguments]
+        kernel, results, arguments = self.kernel, self.results, []
+        for each in self.arguments:
+            arguments.append(each.data if type(each) is Array else each)
         try:
             if kernel.placement is _OUT:
-                out = results[0].data if len(results) == 1 else tuple(r.data for r in results)
+                out = results[0].data if len(results) == 1 else tuple([r.data for r in results])
                 kernel.compute(*arguments, out=out)
             elif kernel.placement is _VIEW:
                 results[0].data = kernel.compute(*arguments)

@@ -19,7 +19,9 @@ class _Forwarder:
 
     async def _submit(self, scope: lease_pb2.Scope, batch: Batch) -> Reply:
         async with self._runtime.tenancy(scope) as tenancy:
-            tenancy.send_batch(batch, [], CONFIRMED_BATCH, pending := PendingReply())
+            tenancy.send_batch(
+                batch.SerializeToString(), [], CONFIRMED_BATCH, pending := PendingReply()
+            )
             return await pending
 
 
