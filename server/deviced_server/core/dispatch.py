@@ -23,8 +23,9 @@ from deviced_server.core.mailbox import Mailbox
 from deviced_server.core.runtime import Runtime
 from deviced_server.core.tenancy import Tenancy
 from deviced_server.executor.frames import ATTACHED_BATCH, CONFIRMED_BATCH
-from deviced_server.executor.link import OnReply, PendingReply, Pin
+from deviced_server.executor.link import Pin
 from deviced_server.executor.link_pb2 import Reply
+from deviced_server.executor.replies import OnReply, PendingReply
 
 
 class Dispatcher:

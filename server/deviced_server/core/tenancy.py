@@ -9,8 +9,9 @@ from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhaus
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
 from deviced_server.core.primitive_cache import Primitive
-from deviced_server.executor.link import OnReply, PendingReply, Pin
+from deviced_server.executor.link import Pin
 from deviced_server.executor.link_pb2 import Binding, Call, NewRegion
+from deviced_server.executor.replies import OnReply, PendingReply
 
 if TYPE_CHECKING:
     from deviced_server.core.lease import Lease

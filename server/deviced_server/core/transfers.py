@@ -1,14 +1,16 @@
 """Moves arrays in chunks. The server holds only a few chunks of each at a time."""
 
+import itertools
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
+from deviced.common import chunks
 from deviced.common.errors import Cancelled, Error, InvalidArgument
 from deviced.common.limits import MAX_CHUNK_BYTES
 from deviced.v1.array_pb2 import ArraySpec
 from deviced_server.core.tenancy import Tenancy
-from deviced_server.executor.link import PendingReply
-from deviced_server.executor.link_pb2 import Binding, Call, EndUpload, ReadChunk
+from deviced_server.executor.link_pb2 import Binding, Call, EndUpload
+from deviced_server.executor.replies import PendingReply
 
 _CHUNKS_AHEAD = 2
 
@@ -25,14 +27,16 @@ class Reader:
         return (await self._completion).array.spec
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        """Yields at least one."""
-        size = (await self._completion).array.size_bytes
-        offsets = deque(range(0, size or 1, MAX_CHUNK_BYTES))
+        """Yields encoded DownloadResponses that hold only data, and at least one."""
+        size, mover = (await self._completion).array.size_bytes, self._tenancy.executor.link.chunks
+        offsets = iter(range(0, size or 1, MAX_CHUNK_BYTES))
         asked: deque[PendingReply] = deque()
-        while offsets or asked:
-            while offsets and len(asked) < _CHUNKS_AHEAD:
-                read = ReadChunk(pin=self._pin.number, offset=offsets.popleft())
-                asked.append(self._tenancy.ask(Call(read_chunk=read)))
+        while True:
+            for offset in itertools.islice(offsets, _CHUNKS_AHEAD - len(asked)):
+                length = min(MAX_CHUNK_BYTES, size - offset)
+                asked.append(await mover.start_reading(self._pin.number, offset, length))
+            if not asked:
+                return
             await asked[0]
             yield asked.popleft().payload
 
@@ -69,11 +73,10 @@ class Writer:
         missing = array.size_bytes
         async for chunk in source(array.spec):
             self._tenancy.check_alive()
-            self._link.send(Call(write_chunk=self._pin.number), payload=chunk)
+            await self._link.chunks.write(self._pin.number, chunk)
             missing -= len(chunk)
             if missing < 0:
                 return  # The executor says why.
-            await self._link.writable.wait()
 
 
 def copy(writer: Writer, open_reader: Callable[[], Reader]) -> Awaitable[None]:
@@ -83,13 +86,13 @@ def copy(writer: Writer, open_reader: Callable[[], Reader]) -> Awaitable[None]:
     except Error as error:
         reader = error
 
-    async def source(expected: ArraySpec) -> AsyncIterator[bytes]:
+    async def source(expected: ArraySpec) -> AsyncIterator[bytes | memoryview]:
         if isinstance(reader, Error):
             raise reader
         if await reader.spec() != expected:
             raise InvalidArgument("a copy's source has another spec", "OPERAND_MISMATCH")
         async for chunk in reader.chunks():
-            yield chunk
+            yield chunks.DOWNLOAD.unwrap(chunk) or b""
 
     async def fill() -> None:
         try:

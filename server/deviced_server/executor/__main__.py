@@ -1,4 +1,4 @@
-"""An executor process. Its arguments are the descriptors of the link's three sockets."""
+"""An executor process. Its arguments are the descriptors that `Port` takes."""
 
 import contextlib
 import ctypes

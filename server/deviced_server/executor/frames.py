@@ -19,6 +19,6 @@ CONFIRMED_BATCH = 1
 ATTACHED_BATCH = 2
 
 
-def frame(message: bytes, payload_bytes: int, kind: int, call_id: int, client: int) -> bytes:
-    """Returns all of a frame but its payload."""
-    return HEADER.pack(len(message), payload_bytes, kind, call_id, client) + message
+def frame(message: bytes, payload: bytes, kind: int, call_id: int, client: int) -> bytes:
+    header = HEADER.pack(len(message), len(payload), kind, call_id, client)
+    return b"".join((header, message, payload))

@@ -4,43 +4,24 @@ import asyncio
 import contextlib
 import io
 import itertools
+import os
 import socket
 import subprocess
 import weakref
 from array import array
-from collections.abc import Callable, Generator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 from deviced.common.errors import DeviceLost, Error, ResourceExhausted, Unavailable
 from deviced.v1 import device_pb2, error_pb2
+from deviced_server.executor.chunk_mover import ChunkMover
 from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Call, Reply
 from deviced_server.executor.process import describe_exit, spawn_executor
-
-OnReply = Callable[[Reply, bytes], None]
+from deviced_server.executor.replies import OnReply, PendingReply
+from deviced_server.executor.staging import map_slots, new_staging
 
 _OPENING_SECONDS = 60
-
-
-class PendingReply:
-    """Awaiting it gives the reply or raises its error. Dropping it is harmless."""
-
-    memfd: io.FileIO  # If the reply has one.
-
-    def __init__(self) -> None:
-        self.payload = b""
-        self._reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-
-    def __call__(self, reply: Reply, payload: bytes) -> None:
-        if not self._reply.cancelled():
-            self.payload = payload
-            self._reply.set_result(reply)
-
-    def __await__(self) -> Generator[Any, None, Reply]:
-        reply = yield from self._reply.__await__()
-        if reply.HasField("error"):
-            raise Error.from_proto(reply.error)
-        return reply
 
 
 class Pin:
@@ -57,7 +38,10 @@ class Link(asyncio.Protocol):
     _transport: asyncio.Transport
     _memfds: socket.socket
 
-    def __init__(self, device: str, process: subprocess.Popen[bytes]) -> None:
+    def __init__(
+        self, device: str, process: subprocess.Popen[bytes], slots: list[memoryview]
+    ) -> None:
+        self.chunks = ChunkMover(self, slots)
         self.pid = process.pid
         self.loss: error_pb2.Error | None = None
         self.on_news: Callable[[int, Reply], None] = lambda client, news: None
@@ -81,7 +65,10 @@ class Link(asyncio.Protocol):
             # executor for nothing. A third passes memfds, which asyncio's transports cannot.
             with contextlib.ExitStack() as unused:
                 pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(3)]
-                link = cls(device.name, spawn_executor(*(theirs for _, theirs in pairs)))
+                unused.callback(os.close, staging := new_staging())
+                slots = map_slots(staging)
+                process = spawn_executor(staging, *(theirs.fileno() for _, theirs in pairs))
+                link = cls(device.name, process, slots)
                 calls, replies, link._memfds = (
                     socket.socket(fileno=ours.detach()) for ours, _ in pairs
                 )
@@ -96,13 +83,12 @@ class Link(asyncio.Protocol):
             raise Unavailable(f"cannot open {device.name}: {failure}", "OPEN_FAILED") from None
         return link
 
-    def send(self, call: Call, client: int = 0, payload: bytes | memoryview = b"") -> None:
-        """Sends a call that has no reply."""
-        self._write(call.SerializeToString(), payload, PLAIN, client, None)
+    def send(self, call: Call, client: int = 0, on_reply: OnReply | None = None) -> None:
+        self._write(call.SerializeToString(), b"", PLAIN, client, on_reply)
 
     def ask(self, call: Call, client: int = 0) -> PendingReply:
         """Sends at once, so the call keeps its place even if the caller awaits it later."""
-        self._write(call.SerializeToString(), b"", PLAIN, client, pending := PendingReply())
+        self.send(call, client, pending := PendingReply())
         return pending
 
     def send_batch(
@@ -124,7 +110,7 @@ class Link(asyncio.Protocol):
     def _write(
         self,
         message: bytes,
-        payload: bytes | memoryview,
+        payload: bytes,
         kind: int,
         client: int,
         on_reply: OnReply | None,
@@ -138,8 +124,7 @@ class Link(asyncio.Protocol):
             self._awaited[call_id := next(self._numbers)] = on_reply
         # With the executor gone, a write fails here before `connection_lost` has said why.
         if not self._transport.is_closing():
-            head = frame(message, len(payload), kind, call_id, client)
-            self._transport.writelines((head, payload))
+            self._transport.write(frame(message, payload, kind, call_id, client))
 
     def _receive_memfd(self, reply: Reply, on_reply: OnReply) -> None:
         """It was sent before its reply, so this never waits."""

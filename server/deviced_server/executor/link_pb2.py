@@ -31,7 +31,7 @@ from deviced.v1 import queue_pb2 as deviced_dot_v1_dot_queue__pb2
 from deviced.v1 import stream_pb2 as deviced_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\x8d\x06\n\x04\x43\x61ll\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.deviced.v1.DeviceH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x15\n\x0bwrite_chunk\x18\x08 \x01(\x04H\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x38\n\nread_chunk\x18\n \x01(\x0b\x32\".deviced_server.executor.ReadChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x42\x06\n\x04kind\"2\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"(\n\tReadChunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x95\x03\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x42\x06\n\x04kind\"C\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xc3\x01\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"@\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\xa9\x06\n\x04\x43\x61ll\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.deviced.v1.DeviceH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x35\n\x0bwrite_chunk\x18\x08 \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x34\n\nread_chunk\x18\n \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x42\x06\n\x04kind\"2\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"@\n\x05\x43hunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x95\x03\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x42\x06\n\x04kind\"C\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xc3\x01\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"@\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,31 +41,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATS_CLIENTSENTRY']._loaded_options = None
   _globals['_STATS_CLIENTSENTRY']._serialized_options = b'8\001'
   _globals['_CALL']._serialized_start=237
-  _globals['_CALL']._serialized_end=1018
-  _globals['_BUILD']._serialized_start=1020
-  _globals['_BUILD']._serialized_end=1070
-  _globals['_LOAN']._serialized_start=1072
-  _globals['_LOAN']._serialized_end=1114
-  _globals['_NEWREGION']._serialized_start=1116
-  _globals['_NEWREGION']._serialized_end=1163
-  _globals['_PINNEDFAILURE']._serialized_start=1165
-  _globals['_PINNEDFAILURE']._serialized_end=1227
-  _globals['_BINDING']._serialized_start=1229
-  _globals['_BINDING']._serialized_end=1267
-  _globals['_ENDUPLOAD']._serialized_start=1269
-  _globals['_ENDUPLOAD']._serialized_end=1327
-  _globals['_READCHUNK']._serialized_start=1329
-  _globals['_READCHUNK']._serialized_end=1369
-  _globals['_REPLY']._serialized_start=1372
-  _globals['_REPLY']._serialized_end=1777
-  _globals['_BUILT']._serialized_start=1779
-  _globals['_BUILT']._serialized_end=1846
-  _globals['_ARRAYINFO']._serialized_start=1848
-  _globals['_ARRAYINFO']._serialized_end=1942
-  _globals['_STATS']._serialized_start=1945
-  _globals['_STATS']._serialized_end=2140
-  _globals['_STATS_CLIENTSENTRY']._serialized_start=2059
-  _globals['_STATS_CLIENTSENTRY']._serialized_end=2140
-  _globals['_HOLDINGS']._serialized_start=2142
-  _globals['_HOLDINGS']._serialized_end=2206
+  _globals['_CALL']._serialized_end=1046
+  _globals['_BUILD']._serialized_start=1048
+  _globals['_BUILD']._serialized_end=1098
+  _globals['_LOAN']._serialized_start=1100
+  _globals['_LOAN']._serialized_end=1142
+  _globals['_NEWREGION']._serialized_start=1144
+  _globals['_NEWREGION']._serialized_end=1191
+  _globals['_PINNEDFAILURE']._serialized_start=1193
+  _globals['_PINNEDFAILURE']._serialized_end=1255
+  _globals['_BINDING']._serialized_start=1257
+  _globals['_BINDING']._serialized_end=1295
+  _globals['_ENDUPLOAD']._serialized_start=1297
+  _globals['_ENDUPLOAD']._serialized_end=1355
+  _globals['_CHUNK']._serialized_start=1357
+  _globals['_CHUNK']._serialized_end=1421
+  _globals['_REPLY']._serialized_start=1424
+  _globals['_REPLY']._serialized_end=1829
+  _globals['_BUILT']._serialized_start=1831
+  _globals['_BUILT']._serialized_end=1898
+  _globals['_ARRAYINFO']._serialized_start=1900
+  _globals['_ARRAYINFO']._serialized_end=1994
+  _globals['_STATS']._serialized_start=1997
+  _globals['_STATS']._serialized_end=2192
+  _globals['_STATS_CLIENTSENTRY']._serialized_start=2111
+  _globals['_STATS_CLIENTSENTRY']._serialized_end=2192
+  _globals['_HOLDINGS']._serialized_start=2194
+  _globals['_HOLDINGS']._serialized_end=2258
 # @@protoc_insertion_point(module_scope)

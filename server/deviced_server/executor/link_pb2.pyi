@@ -57,8 +57,6 @@ class Call(_message.Message):
     SHARE_ARRAY_FIELD_NUMBER: _builtins.int
     PROTECT_ARRAY_FIELD_NUMBER: _builtins.int
     unpin: _builtins.int
-    write_chunk: _builtins.int
-    """Appends the frame's payload to this pinned upload."""
     get_stream: _builtins.int
     close_stream: _builtins.int
     get_event: _builtins.int
@@ -89,9 +87,15 @@ class Call(_message.Message):
         """Pins a declared upload, and replies when it has memory."""
 
     @_builtins.property
+    def write_chunk(self) -> Global___Chunk:
+        """Appends a staging slot's bytes to a pinned upload."""
+
+    @_builtins.property
     def end_upload(self) -> Global___EndUpload: ...
     @_builtins.property
-    def read_chunk(self) -> Global___ReadChunk: ...
+    def read_chunk(self) -> Global___Chunk:
+        """Puts bytes of a pinned array in a staging slot."""
+
     @_builtins.property
     def create_sub_stream(self) -> Global___Loan: ...
     @_builtins.property
@@ -112,9 +116,9 @@ class Call(_message.Message):
         bind_array: Global___Binding | None = ...,
         unpin: _builtins.int = ...,
         begin_upload: Global___Binding | None = ...,
-        write_chunk: _builtins.int = ...,
+        write_chunk: Global___Chunk | None = ...,
         end_upload: Global___EndUpload | None = ...,
-        read_chunk: Global___ReadChunk | None = ...,
+        read_chunk: Global___Chunk | None = ...,
         get_stream: _builtins.int = ...,
         close_stream: _builtins.int = ...,
         create_sub_stream: Global___Loan | None = ...,
@@ -258,23 +262,30 @@ class EndUpload(_message.Message):
 Global___EndUpload: _TypeAlias = EndUpload  # noqa: Y015
 
 @_typing.final
-class ReadChunk(_message.Message):
+class Chunk(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PIN_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     pin: _builtins.int
+    slot: _builtins.int
+    size: _builtins.int
     offset: _builtins.int
+    """For a read."""
     def __init__(
         self,
         *,
         pin: _builtins.int = ...,
+        slot: _builtins.int = ...,
+        size: _builtins.int = ...,
         offset: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "pin", b"pin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "pin", b"pin", "size", b"size", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
-Global___ReadChunk: _TypeAlias = ReadChunk  # noqa: Y015
+Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -22,9 +21,8 @@ def probe_devices(host_devices: int, host_memory: int) -> list[device_pb2.Device
     return list(device_pb2.ListDevicesResponse.FromString(found).devices)
 
 
-def spawn_executor(*sockets: socket.socket) -> subprocess.Popen[bytes]:
+def spawn_executor(*descriptors: int) -> subprocess.Popen[bytes]:
     """Call it on the main thread: the kernel kills the child when the calling thread ends."""
-    descriptors = [each.fileno() for each in sockets]
     return subprocess.Popen(
         _python("deviced_server.executor", *descriptors),
         env=_environment(),

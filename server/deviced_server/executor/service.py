@@ -1,5 +1,6 @@
 """Answers the server's calls, one at a time, on the executor's main thread."""
 
+import contextlib
 import time
 import weakref
 from collections.abc import Callable
@@ -44,11 +45,11 @@ class Service:
 
     def serve(self) -> None:
         while True:
-            kind, call_id, client, message, payload_bytes = self._port.read_frame()
+            kind, call_id, client, message, payload = self._port.read_frame()
             if kind == PLAIN:
-                self._call(Caller(call_id, client), pb.Call.FromString(message), payload_bytes)
+                self._call(Caller(call_id, client), pb.Call.FromString(message))
             else:
-                pins = memoryview(self._port.read(payload_bytes)).cast("Q")
+                pins = memoryview(payload).cast("Q")
                 batch = Batch.FromString(message)
                 with self._scheduler:
                     self._submit(self._tenant(client), batch, pins, call_id, kind == ATTACHED_BATCH)
@@ -73,24 +74,17 @@ class Service:
             self._port.flush()
         tenant.free(batch.frees[:])
 
-    def _call(self, caller: Caller, call: pb.Call, payload_bytes: int) -> None:
-        kind = call.WhichOneof("kind")
-        if kind in ("write_chunk", "read_chunk"):
-            self._scheduler.last_progress = time.monotonic()
+    def _call(self, caller: Caller, call: pb.Call) -> None:
+        kind = str(call.WhichOneof("kind"))
         # Chunks move without the scheduler's lock, as their pin alone keeps their memory.
-        if kind == "write_chunk":
-            self._port.read_into(self._pins[call.write_chunk].next_span(payload_bytes))
-        elif kind == "read_chunk":
-            data, start = self._pins[call.read_chunk.pin].as_bytes(), call.read_chunk.offset
-            self._port.send_payload(data[start : start + limits.MAX_CHUNK_BYTES], caller.call_id)
-        else:
-            with self._scheduler:
-                try:
-                    reply = getattr(self, f"_{kind}")(caller, getattr(call, str(kind)))
-                except Exception as exception:
-                    reply = Reply(error=describe_failure(exception))
-                if reply is not None and caller.call_id:
-                    self._port.post(reply, caller.call_id)
+        with contextlib.nullcontext() if kind.endswith("_chunk") else self._scheduler:
+            try:
+                reply = getattr(self, f"_{kind}")(caller, getattr(call, kind))
+            except Exception as exception:
+                reply = Reply(error=describe_failure(exception))
+            if reply is not None and caller.call_id:
+                self._port.post(reply, caller.call_id)
+        self._port.flush()
 
     def _tenant(self, client: int) -> Tenant:
         if client not in self._tenants:
@@ -127,6 +121,17 @@ class Service:
     def _begin_upload(self, caller: Caller, binding: pb.Binding) -> None:
         upload = self._pins[binding.pin] = self._tenant(caller.client).begin_upload(binding.handle)
         self._describe_when_done(caller, upload.staged)
+
+    def _write_chunk(self, caller: Caller, chunk: pb.Chunk) -> Reply:
+        self._pins[chunk.pin].append(self._port.slots[chunk.slot][: chunk.size])
+        self._scheduler.last_progress = time.monotonic()
+        return Reply()
+
+    def _read_chunk(self, caller: Caller, chunk: pb.Chunk) -> Reply:
+        data = self._pins[chunk.pin].as_bytes()[chunk.offset :][: chunk.size]
+        self._port.slots[chunk.slot][: chunk.size] = data
+        self._scheduler.last_progress = time.monotonic()
+        return Reply()
 
     def _end_upload(self, caller: Caller, ending: pb.EndUpload) -> Reply:
         upload: ChunkedUpload | None = self._pins.pop(ending.pin, None)

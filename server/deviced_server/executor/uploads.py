@@ -54,12 +54,11 @@ class ChunkedUpload:
         alias = Kernel((spec,), lambda array: array, Placement.VIEW, is_tiny=True)
         return Launch(alias, (self.arrived,), (self.arrived,), (Array(spec),))
 
-    def next_span(self, nbytes: int) -> memoryview:
-        """Returns where the next bytes go. Bytes past the end go nowhere, and fail in `close`."""
-        start, self._received = self._received, self._received + nbytes
-        if self._received > self.staged.spec.nbytes:
-            return memoryview(bytearray(nbytes))
-        return self.staged.as_bytes()[start : self._received]
+    def append(self, data: memoryview) -> None:
+        """Bytes past the end go nowhere, and fail in `close`."""
+        start, self._received = self._received, self._received + len(data)
+        if self._received <= self.staged.spec.nbytes:
+            self.staged.as_bytes()[start : self._received] = data
 
     def close(self) -> Failure | None:
         """Hands the bytes to `arrived`, only if they have covered the block's old contents."""

@@ -26,16 +26,11 @@ class ArrayService:
             await transfers.Writer(tenancy, first.array).fill(source)
         return pb.UploadResponse()
 
-    async def Download(
-        self, request: pb.DownloadRequest, send: Send[pb.DownloadResponse | bytes]
-    ) -> None:
+    async def Download(self, request: pb.DownloadRequest, send: Send[bytes]) -> None:
         async with self._runtime.tenancy(request.scope) as tenancy:
             with contextlib.closing(transfers.Reader(tenancy, request.array)) as reader:
-                spec: pb.ArraySpec | None = await reader.spec()
+                # Messages that are joined end to end read as one.
+                head = pb.DownloadResponse(spec=await reader.spec()).SerializeToString()
                 async for chunk in reader.chunks():
-                    await send(
-                        pb.DownloadResponse(spec=spec, data=chunk)
-                        if spec
-                        else chunks.DOWNLOAD.wrap(chunk)
-                    )
-                    spec = None
+                    await send(head + chunk if head else chunk)
+                    head = b""

@@ -5,8 +5,8 @@ from deviced.v1 import stream_pb2 as pb
 from deviced.v1.queue_pb2 import Batch, Cancel, Command, NewStream, Query
 from deviced_server.core.runtime import Runtime
 from deviced_server.executor.frames import CONFIRMED_BATCH
-from deviced_server.executor.link import PendingReply
 from deviced_server.executor.link_pb2 import Call, Loan, Reply
+from deviced_server.executor.replies import PendingReply
 
 
 class _Forwarder:
