@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENVIRONMENT := .venv/installed
 GENERATOR := .venv-protos/installed
+PEERS ?= .venv-peers/installed
 GENERATE := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" scripts/generate-stubs
 
 .PHONY: demo serve test test-image bench lint protos check-protos clean
@@ -22,10 +23,12 @@ test: $(ENVIRONMENT)
 test-image: $(ENVIRONMENT)
 	$(BIN)/pytest -m image $(ARGS)
 
-bench: $(ENVIRONMENT)
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/workloads.py
-	$(BIN)/python benchmarks/footprint.py
+# With PEERS= it installs no peer, and skips those that are absent.
+bench: $(ENVIRONMENT) $(PEERS)
+	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(CHART)
+	for each in overhead load workloads transfers growth footprint; do \
+		$(BIN)/python benchmarks/$$each.py || exit; \
+	done
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check
@@ -45,11 +48,17 @@ check-protos: $(GENERATOR)
 	diff --to-file=server/deviced_server/executor "$$fresh"/server/deviced_server/executor/*
 
 clean:
-	rm -rf .venv .venv-protos .tools .hypothesis .*_cache dist
+	rm -rf .venv .venv-* .tools .hypothesis .*_cache dist
 
 $(ENVIRONMENT): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# One by one, so that a peer with no build for this machine costs only itself.
+.venv-peers/installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	-xargs -n 1 .venv-peers/bin/pip install --quiet < $<
 	touch $@
 
 $(GENERATOR): scripts/generator-requirements.txt

@@ -4,7 +4,12 @@ import contextlib
 import os
 import signal
 import statistics
+import subprocess
+import sys
 import time
+import timeit
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -53,6 +58,18 @@ def recovery(client: deviced.Client) -> list[list[str]]:
     ]
 
 
+def command_line(address: str) -> list[list[str]]:
+    def median_ms(*command: object) -> str:
+        run = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+        return f"{statistics.median(timeit.repeat(run, number=1, repeat=9)) * 1e3:.0f} ms"
+
+    devices = Path(sys.executable).with_name("deviced"), "devices", "--address", address
+    return [
+        ["`deviced devices`", median_ms(*devices)],
+        ["Python importing grpc and NumPy", median_ms(sys.executable, "-c", "import grpc, numpy")],
+    ]
+
+
 def main() -> None:
     launched = time.perf_counter()
     with deviced.local_server(log_level="error") as address, deviced.connect(address) as client:
@@ -61,7 +78,7 @@ def main() -> None:
         with executor.create_stream() as stream:
             stream.download(stream.run("matmul", *[np.ones((1000, 1000))] * 2))
         rows += idle_cost([psutil.Process(client.server_info().pid), psutil.Process(executor.pid)])
-        rows += recovery(client)
+        rows += recovery(client) + command_line(address)
     print_table("Footprint", ["Measure", "Figure"], rows)
 
 

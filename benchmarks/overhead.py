@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import subprocess
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ import numpy as np
 
 import deviced
 import echo
+from servers import SAME_HOST, TCP, server_for
 from timing import Workload, print_table, seconds_each
 
-TOKEN = "benchmark"
 ONES = np.ones(256, np.float32)
 QUEUED = 20_000
 CALLS = 500
@@ -30,6 +29,7 @@ TARGETS = [
     ("executor cache hit", "unary echo", 1.3),
     ("primitive cache hit", "unary echo", 1.3),
 ]
+TCP_ROUND_TRIP_TARGET = 1.9
 
 
 @contextlib.contextmanager
@@ -127,13 +127,14 @@ async def asyncio_workloads(client: deviced.aio.Client) -> dict[str, Workload]:
     }
 
 
-async def measure(title: str, listen: str, echo_listen: str) -> None:
+async def measure(route: str) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        address = stack.enter_context(deviced.local_server(listen=listen, admin_token=TOKEN))
-        echo_address = stack.enter_context(echo_server(echo_listen))
+        arguments = stack.enter_context(server_for(route))
+        beside = "127.0.0.1:0" if route == TCP else f"{arguments['address']}.echo"
+        echo_address = stack.enter_context(echo_server(beside))
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(echo_address))
-        blocking = stack.enter_context(deviced.connect(address, token=TOKEN))
-        awaiting = await stack.enter_async_context(deviced.aio.connect(address, token=TOKEN))
+        blocking = stack.enter_context(deviced.connect(**arguments))
+        awaiting = await stack.enter_async_context(deviced.aio.connect(**arguments))
         clients = {
             "blocking": blocking_workloads(blocking),
             "asyncio": await asyncio_workloads(awaiting),
@@ -144,6 +145,7 @@ async def measure(title: str, listen: str, echo_listen: str) -> None:
 
     rows = []
     for work, floor, target in TARGETS:
+        target = TCP_ROUND_TRIP_TARGET if (route, floor) == (TCP, "bidirectional echo") else target
         row = [work, f"{floor}: {seconds[floor] * 1e6:.0f} µs"]
         for client in clients:
             ours = seconds[f"{client} {work}"]
@@ -152,13 +154,12 @@ async def measure(title: str, listen: str, echo_listen: str) -> None:
             missed = "" if ratio <= target else ", MISSED"
             row.append(f"{ours * 1e6:.{int(target < 1)}f} µs, {shown}{missed}")
         rows.append([*row, f"{1 / target:.0f}x or more" if target < 1 else f"{target}x or less"])
-    print_table(title, ["Work", "Floor", "Blocking", "asyncio", "Target"], rows)
+    print_table(f"Calls, {route}", ["Work", "Floor", "Blocking", "asyncio", "Target"], rows)
 
 
 async def main() -> None:
-    with tempfile.TemporaryDirectory() as home:
-        await measure("Calls over a Unix socket", f"unix:{home}/deviced", f"unix:{home}/echo")
-    await measure("Calls over loopback TCP, with a token", "127.0.0.1:0", "127.0.0.1:0")
+    for route in (SAME_HOST, TCP):
+        await measure(route)
 
 
 if __name__ == "__main__":

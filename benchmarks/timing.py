@@ -16,6 +16,11 @@ class Workload(NamedTuple):
     count: int
 
 
+async def done(outcome: Any) -> Any:
+    """Lets one benchmark drive both clients."""
+    return await outcome if inspect.isawaitable(outcome) else outcome
+
+
 async def seconds_each(
     workloads: Mapping[str, Workload], rounds: int = ROUNDS, pause: float = 0
 ) -> dict[str, float]:
@@ -25,8 +30,7 @@ async def seconds_each(
         for name, (run, count) in workloads.items():
             time.sleep(pause)
             start = time.perf_counter()
-            if inspect.isawaitable(outcome := run(count)):
-                await outcome
+            await done(run(count))
             samples[name].append((time.perf_counter() - start) / count)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 

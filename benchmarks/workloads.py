@@ -8,7 +8,7 @@ import numpy as np
 import scipy.fft
 
 import deviced
-from timing import Workload, print_table, seconds_each
+from timing import Workload, done, print_table, seconds_each
 
 RANDOM = np.random.default_rng(0)
 
@@ -29,15 +29,10 @@ CASES = [
     Case("sum", (4099, 4093), 1, np.sum, 10),
     Case("sort", (1021, 1031), 1, np.sort, 10),
     Case("matmul", (97, 97), 2, np.matmul, 1000),
-    Case("matmul", (2047, 2047), 2, np.matmul, 2),
-    Case("rfft", (2048, 4096), 1, lambda x: scipy.fft.rfft(x, workers=-1), 5),
+    Case("matmul", (2047, 2047), 2, np.matmul, 3),
+    Case("rfft", (2048, 4096), 1, lambda x: scipy.fft.rfft(x, workers=-1), 20),
+    Case("fft", (4099, 1000), 1, lambda x: scipy.fft.fft(x, workers=-1), 20),
 ]
-TRANSFER_BYTES = {4: 300, 100_000: 200, 3_000_000: 20, 128 << 20: 2}
-
-
-async def done(outcome: Any) -> Any:
-    """Lets one benchmark drive both clients."""
-    return await outcome if asyncio.iscoroutine(outcome) else outcome
 
 
 async def time_op(case: Case, streams: dict[str, Any]) -> list[str]:
@@ -69,38 +64,6 @@ async def time_op(case: Case, streams: dict[str, Any]) -> list[str]:
     return [f"{case.op} {case.shape}", f"{local_seconds * 1e6:,.0f} µs", *cells]
 
 
-async def time_transfers(size: int, count: int, streams: dict[str, Any]) -> list[list[str]]:
-    host = RANDOM.integers(0, 256, size, np.uint8)
-
-    def up(stream: Any) -> Workload:
-        async def run(count: int) -> None:
-            for _ in range(count):
-                stream.upload(host)
-                await done(stream.sync())
-
-        return Workload(run, count)
-
-    async def down(stream: Any) -> Workload:
-        array = stream.upload(host)
-        assert np.array_equal(await done(stream.download(array)), host)
-
-        async def run(count: int) -> None:
-            for _ in range(count):
-                await done(stream.download(array))
-
-        return Workload(run, count)
-
-    rows = []
-    for direction, workloads in (
-        ("upload", {name: up(stream) for name, stream in streams.items()}),
-        ("download", {name: await down(stream) for name, stream in streams.items()}),
-    ):
-        seconds = (await seconds_each(workloads, rounds=5)).values()
-        cells = [f"{each * 1e6:,.0f} µs, {size / each / 1e9:.2f} GB/s" for each in seconds]
-        rows.append([f"{direction} {size:,} bytes", *cells])
-    return rows
-
-
 async def main() -> None:
     with deviced.local_server() as address, deviced.connect(address) as blocking:
         async with deviced.aio.connect(address) as awaiting:
@@ -110,10 +73,6 @@ async def main() -> None:
             }
             rows = [await time_op(case, streams) for case in CASES]
             print_table("Queued ops on float32", ["Op", "In process", *streams], rows)
-            rows = []
-            for size, count in TRANSFER_BYTES.items():
-                rows += await time_transfers(size, count, streams)
-            print_table("Transfers over a Unix socket", ["Work", *streams], rows)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ async def test_every_layout_round_trips(stream, aio_executor, layout, side):
     assert_same(await awaiting.download(awaiting.upload(value)), value)
 
 
-@pytest.mark.parametrize("size", [2**20 - 1, 2**20, 2**20 + 1, 2**21])
+@pytest.mark.parametrize("size", [2**20 - 1, 2**20, 2**20 + 1, 2**21, 2**21 + 1])
 def test_sizes_around_a_chunk(stream, size):
     value = np.random.default_rng(0).integers(0, 256, size, np.uint8)
     assert_same(stream.download(stream.upload(value)), value)

@@ -13,11 +13,13 @@ class Contestant:
         self.stream = stream
         self.ones = stream.upload(ONES)
 
-    def queued(self, count):
+    async def queued(self, count):
         total = self.ones
-        for _ in range(count):
+        for step in range(count):
             total = self.stream.run("add", total, self.ones)
-        return self.stream.download(total)
+            if step % 100 == 0:  # As the manual advises for long loops under asyncio.
+                await done(self.stream.drain())
+        return await done(self.stream.download(total))
 
     def round_trip(self):
         return self.stream.download(self.stream.run("add", self.ones, self.ones))

@@ -14,6 +14,9 @@ from deviced.common.lane import PATH_SUFFIX
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII | re.IGNORECASE)
 _MAX_SOCKET_PATH_BYTES = 107 - len(PATH_SUFFIX)
 
+# HTTP/2's own 16 KiB frames would cost a transfer about a tenth of its rate.
+LARGE_FRAMES = ("grpc.http2.max_frame_size", 4 << 20)
+
 # Pings find a TCP peer that vanished without a word. A Unix socket needs none: the kernel says so.
 KEEPALIVE_MS = 30_000
 KEEPALIVE_OPTIONS = (

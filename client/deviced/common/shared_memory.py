@@ -4,11 +4,13 @@ It calls the C library, because Python's mmap keeps a descriptor open for each m
 align one or replace it in place.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,7 +20,8 @@ from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
 
-_BYTES_PER_THREAD = 8 << 20
+_PARALLEL_BYTES = 16 << 20
+_PIECE_BYTES = 4 << 20
 _MAX_THREADS = 4
 
 _MAP_FIXED = 0x10
@@ -94,18 +97,29 @@ def lend(memory: Bytes, on_return: Callable[..., object], *arguments: object) ->
 
 def copy(into: NDArray[Any], source: NDArray[Any]) -> None:
     """Like np.copyto for one shape, on several cores if it is large: one cannot saturate memory."""
-    threads = min(source.nbytes // _BYTES_PER_THREAD, _MAX_THREADS)
-    if threads < 2 or (threads := min(threads, len(os.sched_getaffinity(0)))) < 2:
+    if source.nbytes < _PARALLEL_BYTES:
         np.copyto(into, source)
         return
-    axis = next((i for i, size in enumerate(source.shape) if size >= 8 * threads), 0)
-    first, *others = zip(
-        *(np.array_split(each, threads, axis) for each in (into, source)), strict=True
+    count = source.nbytes // _PIECE_BYTES
+    axis = next(
+        (i for i, size in enumerate(source.shape) if size >= count), np.argmax(source.shape)
     )
-    with ThreadPoolExecutor(len(others)) as helpers:
-        copies = [helpers.submit(np.copyto, *part) for part in others]
-        np.copyto(*first)
-    for each in copies:
+    count = min(count, source.shape[axis])
+    pieces = deque(
+        zip(*(np.array_split(each, count, axis) for each in (into, source)), strict=True)
+    )
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                np.copyto(*pieces.popleft())
+                os.sched_yield()  # With every core copying, others would wait out whole ticks.
+
+    helpers = min(_MAX_THREADS, len(os.sched_getaffinity(0))) - 1
+    with ThreadPoolExecutor(helpers or 1) as pool:
+        helping = [pool.submit(work) for _ in range(helpers)]
+        work()
+    for each in helping:
         each.result()
 
 

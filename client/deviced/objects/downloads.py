@@ -31,7 +31,7 @@ async def download(
     session, queue, regions = executor._session, executor._queue, executor._regions
     shape, dtype, nbytes = spec
     if nbytes * session.outbox.unanswered > _MAX_RESERVED_BYTES and (
-        regions or nbytes <= limits.MAX_CHUNK_BYTES
+        regions or nbytes <= limits.MAX_READ_BYTES
     ):
         # A Read reserves room for its bytes until the array is done, even if its caller has left.
         await session.answer(queue.sync(array), timeout)
@@ -45,7 +45,7 @@ async def download(
             result = np.empty(shape, dtype) if out is None else out
             shared_memory.copy(np.asarray(result), np.ndarray(shape, dtype, region.bytes))
             regions.give_back(region)
-    elif nbytes <= limits.MAX_CHUNK_BYTES:
+    elif nbytes <= limits.MAX_READ_BYTES:
         answer = await session.answer(queue.read(array, max_bytes=nbytes or 1), timeout)
         result = _deliver(np.ndarray(shape, dtype, answer.data), out)
     else:

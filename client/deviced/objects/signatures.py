@@ -9,7 +9,7 @@ from deviced.common.ops.op import spell_operand
 from deviced.common.spec import Spec
 from deviced.common.values import WIRE_INTEGERS, Scalar
 
-_REMEMBERED = 16_384
+_REMEMBERED = 4096
 _WIDER_TYPES = {bool: (int, float, complex), int: (float, complex), float: (complex,)}
 
 _ops: dict[tuple[Any, ...], Op] = {}

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Called with the number of bytes that have moved since its last call.
 Progress = Callable[[int], object]
 
+_INLINE_BYTES = 1 * limits.MIB
 # Bytes outside a batch land in device memory, which has a limit of its own, so they weigh less.
 _BULK_BYTES_PER_WEIGHT = 32
 
@@ -57,7 +58,7 @@ def upload(
         regions.await_release(region)
         queue.add(command)
         weight = bulk_weight(spec)
-    elif spec.nbytes <= limits.MAX_CHUNK_BYTES:
+    elif spec.nbytes <= _INLINE_BYTES:
         command.upload.data = host.astype(spec.dtype, copy=False).tobytes()
         queue.add(command, weight := limits.COMMAND_WEIGHT + spec.nbytes)
     else:

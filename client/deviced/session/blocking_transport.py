@@ -5,7 +5,6 @@ import itertools
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -89,8 +88,6 @@ class BlockingTransport(Transport):
             _start(self._send_on_lane, lane)
             self._reader = LaneReader(lane, self.outbox, partial(self._detached, None))
             self._lane = lane
-            # No sooner than this, as a waiter may be about to read it.
-            weakref.finalize(self, lane.close).atexit = False
 
     def wake(self) -> None:
         self._signals.put("send")
@@ -109,10 +106,10 @@ class BlockingTransport(Transport):
         self._signals.put("flush later")
 
     def hang_up(self) -> None:
-        self._signals.put("hang up")
         if self._lane is not None:
             with contextlib.suppress(OSError):
                 self._lane.shutdown(socket.SHUT_RDWR)
+        self._signals.put("hang up")
 
     async def close(self) -> None:
         self.hang_up()
@@ -120,9 +117,10 @@ class BlockingTransport(Transport):
             channel.close()
 
     def _send_on_lane(self, lane: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # Whoever waits next hears why.
+        with lane:
             for request in self._requests():
-                lane.sendall(frame(request.SerializeToString()))
+                with contextlib.suppress(ConnectionError):  # Whoever waits next hears why.
+                    lane.sendall(frame(request.SerializeToString()))
 
     def _requests(self) -> Iterator[AttachRequest]:
         flush_at: float | None = None

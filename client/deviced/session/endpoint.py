@@ -9,6 +9,7 @@ import grpc
 
 from deviced.common.address import (
     KEEPALIVE_OPTIONS,
+    LARGE_FRAMES,
     Address,
     TcpAddress,
     default_address,
@@ -30,6 +31,7 @@ from deviced.v1 import (
 )
 
 _OPTIONS = (
+    LARGE_FRAMES,
     ("grpc.max_receive_message_length", -1),
     # A connection of its own, which ends when this client does.
     ("grpc.use_local_subchannel_pool", 1),

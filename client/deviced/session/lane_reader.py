@@ -19,7 +19,7 @@ from deviced.session.promise import Promise
 
 _READ_SIZE = (1 << 16,)
 _DO_NOT_WAIT = (0x40,)  # Linux's MSG_DONTWAIT.
-_LEFT_TO_THE_SENDER = contextlib.suppress(BlockingIOError, ConnectionError)
+_LEFT_TO_THE_SENDER = contextlib.suppress(OSError)
 # In case an interrupted leader leaves without waking its followers.
 _FOLLOW_SECONDS = 0.1
 
@@ -89,7 +89,7 @@ class LaneReader:
                 received += parts[0]
                 del parts[0]
                 deliver(received, self._outbox.receive)
-        except ConnectionError:
+        except OSError:
             self._on_end()
         except BaseException:
             deliver(received, self._outbox.receive)
@@ -97,5 +97,8 @@ class LaneReader:
 
     def _is_readable(self, timeout: float) -> bool:
         poller = select.poll()
-        poller.register(self._lane, select.POLLIN)
+        try:
+            poller.register(self._lane, select.POLLIN)
+        except ValueError:  # It has been closed, which reading will show.
+            return True
         return bool(poller.poll(math.ceil(min(timeout, 3600) * 1000)))

@@ -165,7 +165,7 @@ class DownloadResponse(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """At most 1 MiB."""
+    """At most 2 MiB."""
     @_builtins.property
     def spec(self) -> Global___ArraySpec:
         """Set in the first message only."""

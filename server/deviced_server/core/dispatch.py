@@ -163,5 +163,5 @@ def _answer_weight(batch: Batch) -> int:
     read = batch.query.read
     if read.region or not read.array:
         return limits.COMMAND_WEIGHT
-    most = min(read.max_bytes or limits.MAX_CHUNK_BYTES, limits.MAX_CHUNK_BYTES)
+    most = min(read.max_bytes or limits.MAX_READ_BYTES, limits.MAX_READ_BYTES)
     return limits.COMMAND_WEIGHT + most

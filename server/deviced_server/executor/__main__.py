@@ -13,6 +13,7 @@ from deviced_server.executor import link_pb2
 from deviced_server.executor.port import Port
 
 _PR_SET_PDEATHSIG = 1
+_COMPUTE_NICENESS = 10
 
 
 def serve(port: Port) -> None:
@@ -23,12 +24,21 @@ def serve(port: Port) -> None:
     from deviced_server.executor.service import Service  # Loads NumPy, so only now.
 
     service = Service(port, driver, device)
+    _yield_to_requests()
     port.post(link_pb2.Reply(), call_id)
     port.flush()
     # A batch makes thousands of objects at once, and reference counts free them all.
     gc.freeze()
     gc.set_threshold(50_000)
     service.serve()
+
+
+def _yield_to_requests() -> None:
+    """Lowers the priority of the threads that compute, so that the server stays quick to answer."""
+    niceness = os.getpriority(os.PRIO_PROCESS, 0) + _COMPUTE_NICENESS
+    for thread in map(int, os.listdir("/proc/self/task")):
+        if thread != os.getpid():
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class Queries:
 
 def _readable(tenant: Tenant, handle: int, max_bytes: int) -> Array:
     array = tenant.handles.find(handle, Array)
-    most = min(max_bytes or limits.MAX_CHUNK_BYTES, limits.MAX_CHUNK_BYTES)
+    most = min(max_bytes or limits.MAX_READ_BYTES, limits.MAX_READ_BYTES)
     if array.spec.nbytes > most:
         raise InvalidArgument(
             f"array {handle} has {array.spec.nbytes:,} bytes, and this Read takes {most:,}; "

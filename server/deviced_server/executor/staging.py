@@ -9,7 +9,7 @@ import os
 
 from deviced.common.limits import MAX_CHUNK_BYTES
 
-SLOTS = 4
+SLOTS = 3
 
 
 def new_staging() -> int:

@@ -8,7 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from deviced.common import limits
-from deviced.common.address import KEEPALIVE_OPTIONS, Address, UnixAddress
+from deviced.common.address import KEEPALIVE_OPTIONS, LARGE_FRAMES, Address, UnixAddress
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc import listeners
 from deviced_server.rpc.arrays import ArrayService
@@ -26,6 +26,7 @@ from deviced_server.rpc.streams import EventService, StreamService
 from deviced_server.settings import Settings
 
 _OPTIONS = (
+    LARGE_FRAMES,
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
 )

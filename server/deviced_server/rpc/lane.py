@@ -21,6 +21,7 @@ from deviced_server.rpc.queue import QueueService
 
 M = TypeVar("M", bound=Message)
 
+_READ_AHEAD_BYTES = 1 * limits.MIB
 _ACCEPT_RETRY_SECONDS = 0.1
 _HANG_UP_CHECK_SECONDS = 0.1
 
@@ -160,7 +161,7 @@ class _Call(asyncio.Protocol, AsyncIterator[AttachRequest]):
         self._received += data
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
-        elif len(self._received) > limits.MAX_CHUNK_BYTES:
+        elif len(self._received) > _READ_AHEAD_BYTES:
             self._transport.pause_reading()
             self._watch_for_hang_up()
 
