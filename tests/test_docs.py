@@ -19,8 +19,9 @@ def blocks(name, language):
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
-def test_the_python_examples_run(own_address, name):
-    program = "\n".join(blocks(name, "python"))
+def test_the_python_examples_run(own_address, lane, name):
+    examples = [each for each in blocks(name, "python") if lane == "on" or ".view" not in each]
+    program = "\n".join(examples)
     done = run(sys.executable, "-W", "error", "-c", program, env={"DEVICED_ADDRESS": own_address})
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout

@@ -1,16 +1,15 @@
 """`deviced-server`: starts, serves until told to stop, and drains."""
 
 import asyncio
-import ctypes
 import logging
 import os
-import platform
 import resource
 import signal
 import sys
 
 import uvloop
 
+from deviced.common.allocator import keep_message_buffers
 from deviced.common.errors import Error
 from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.primitive_cache import PrimitiveCache
@@ -18,8 +17,6 @@ from deviced_server.core.runtime import Runtime, log
 from deviced_server.executor.process import probe_devices
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main() -> None:
@@ -38,10 +35,7 @@ def _tune_process() -> None:
     # Each client takes two descriptors, and in an executor, which inherits this, so does each view.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # By default glibc returns each chunk's buffer to the kernel, and page faults halve transfers.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+    keep_message_buffers()
 
 
 async def serve(settings: Settings, devices: DeviceManager) -> None:

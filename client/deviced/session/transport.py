@@ -13,14 +13,13 @@ from typing import Any, ClassVar, TypeVar
 
 import grpc
 
+from deviced.common.allocator import keep_message_buffers
 from deviced.common.errors import LeaseExpired
 from deviced.session.endpoint import BulkStubs, Endpoint, Stubs
 from deviced.session.outbox import Outbox
 from deviced.session.promise import Promise
 
 T = TypeVar("T")
-
-_MALLOC_NUDGE_BYTES = 16 << 20
 
 # Gives a call's next response, or None after the last.
 Responses = Callable[[], Awaitable[T | None]]
@@ -30,6 +29,7 @@ class Transport(abc.ABC):
     blocks: ClassVar[bool]
 
     def __init__(self, endpoint: Endpoint, api: Any) -> None:
+        keep_message_buffers()
         self.endpoint = endpoint
         self._api = api
         self._channels = [endpoint.open_channel(api)]
@@ -41,9 +41,6 @@ class Transport(abc.ABC):
     def bulk(self) -> BulkStubs:
         """Chunks get a connection of their own, so that commands never queue behind them."""
         self._channels.append(channel := self.endpoint.open_channel(self._api))
-        # Freeing one large block raises glibc's thresholds. Otherwise each chunk's buffer would
-        # go back to the kernel, and page faults would halve the rate.
-        bytes(_MALLOC_NUDGE_BYTES)
         return BulkStubs(channel)
 
     @abc.abstractmethod

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 
+from deviced.common.allocator import keep_message_buffers
 from deviced_server.backends.host import open_device
 from deviced_server.executor import link_pb2
 from deviced_server.executor.port import Port
@@ -24,6 +25,7 @@ def serve(port: Port) -> None:
     from deviced_server.executor.service import Service  # Loads NumPy, so only now.
 
     service = Service(port, driver, device)
+    keep_message_buffers()
     _yield_to_requests()
     port.post(link_pb2.Reply(), call_id)
     port.flush()

@@ -1,0 +1,15 @@
+"""Keeps glibc from returning each message's buffer to the kernel."""
+
+import functools
+
+_BLOCK_BYTES = 16 << 20
+
+
+@functools.cache
+def keep_message_buffers() -> None:
+    """Without this, page faults take more than half of the time that large messages need.
+
+    glibc raises its thresholds to the largest block that has been freed. Unlike mallopt, that is
+    something which any program may do, and so is fit for a library.
+    """
+    bytes(_BLOCK_BYTES)
