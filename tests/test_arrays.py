@@ -1,4 +1,5 @@
 import array
+import asyncio
 import copy
 import pickle
 
@@ -13,6 +14,7 @@ from hypothesis.extra import numpy as hnp
 import deviced
 from deviced.common import chunks
 from deviced.v1.array_pb2 import DownloadResponse, UploadRequest
+from support.processes import until
 from support.work import Gate
 
 any_dtype = st.one_of(
@@ -189,3 +191,27 @@ def test_chunks_are_plain_protobuf(data):
         assert kind.FromString(codec.wrap(data)).data == data
         assert (codec.unwrap(kind(data=data).SerializeToString()) or b"") == data
         assert codec.unwrap(codec.wrap(data) + codec.wrap(b"later")) is None
+
+
+async def test_freeing_spares_downloads_under_way_and_cancelled_ones_keep_nothing(aio_executor):
+    stream = aio_executor.create_stream()
+    x = stream.upload(np.ones(1 << 19))
+    downloads = [asyncio.create_task(stream.download(x)) for _ in range(8)]
+    await asyncio.sleep(0)
+    x.free()
+    await aio_executor.stats()
+    assert all(each.all() for each in await asyncio.gather(*downloads))
+    cancelled = asyncio.create_task(stream.download(stream.run("ones", shape=1 << 19)))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+
+    async def is_empty():
+        return await aio_executor.memory_in_use() == 0
+
+    await until(is_empty)
+
+
+def test_a_progress_callback_that_raises_harms_no_stream(stream):
+    with pytest.raises(ZeroDivisionError):
+        stream.upload(np.ones(1 << 20), progress=lambda _: 1 / 0)
+    stream.sync()

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import mmap
 import os
+import signal
 import socket
 import struct
 from pathlib import Path
@@ -278,3 +279,56 @@ def test_16_processes_hold_1_gib_in_all_and_keep_it_after_the_server_dies(short_
         for reader in readers:
             print(file=reader.stdin, flush=True)
             assert reader.first_line == reader.stdout.readline().strip() == str(1 << 18)
+
+
+def test_a_download_that_races_a_fork_is_private_too(address):
+    code = """
+        import collections, threading
+        arrays = [stream.run("full", n, shape=1 << 15) for n in range(101)]
+        recent = collections.deque(maxlen=40)
+        def prefetch():
+            while True:
+                for each in arrays:
+                    recent.append(stream.download(each))
+        threading.Thread(target=prefetch, daemon=True).start()
+        for _ in range(25):
+            time.sleep(0.03)
+            if os.fork() == 0:
+                before = [int(each[0]) for each in recent]
+                time.sleep(0.05)
+                os._exit(before != [int(each[0]) for each in recent])
+            print(os.wait()[1])
+    """
+    assert run(*script(address, code)).stdout.split() == ["0"] * 25
+
+
+def test_shared_memory_is_not_inherited_and_works_after_the_main_thread(address):
+    code = """
+        import threading
+        def late():
+            threading.main_thread().join()
+            kept = stream.download(stream.upload(np.ones(1 << 22)))
+            print(kept.sum())
+            os.system("ls -l /proc/self/fd | grep -c memfd")
+        threading.Thread(target=late).start()
+    """
+    assert run(*script(address, code)).stdout.split() == ["4194304.0", "0"]
+
+
+def test_a_region_that_comes_too_late_is_freed_and_a_dead_server_loses_state(short_dir):
+    with (
+        server_process("--listen", short_dir / "s") as server,
+        deviced.connect(server.address) as client,
+    ):
+        executor = client.get_or_create_executor("cpu:0")
+        stream = executor.create_stream()
+        for _ in range(4):
+            server.send_signal(signal.SIGSTOP)
+            x = stream.upload(np.ones(50_000))
+            server.send_signal(signal.SIGCONT)
+            assert stream.download(stream.run("sum", x)) == 50_000
+        wait_until(lambda: not shared_mappings(executor.pid))
+        server.kill()
+        server.wait()
+        with pytest.raises(deviced.StateLost):
+            executor.container().views()

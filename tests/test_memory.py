@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -144,3 +147,13 @@ def test_a_failed_copy_or_put_keeps_nothing(client, executor, stream):
         executor.container().update({"fine": source, "_reserved": source})
     del hog, source
     wait_until(lambda: executor.memory_in_use() == 0)
+
+
+async def test_uploads_that_wait_for_memory_do_not_pile_up_in_the_server():
+    with deviced.local_server(host_memory="16MiB", lane="off") as address:
+        async with deviced.aio.connect(address) as client:
+            stream = (await client.get_or_create_executor("cpu:0")).create_stream()
+            sums = [stream.run("sum", np.ones(MIB, np.float32)) for _ in range(100)]
+            assert await stream.download(sums[-1]) == MIB
+            status = Path(f"/proc/{(await client.server_info()).pid}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 200 * 1024

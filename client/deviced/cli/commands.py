@@ -97,6 +97,8 @@ def put_array(client: Client, container: str, name: str, file: str, device: str)
         values = np.lib.format.open_memmap(file, "r")
     except ValueError as cause:
         raise InvalidArgument(f"{file} is not a .npy file of numbers: {cause}") from None
+    if values.dtype.kind == "V":
+        raise InvalidArgument(f"{file} does not name its element type; save bfloat16 as float32")
     executor = client.get_or_create_executor(device)
     with progress_bar(name, values.nbytes) as progress:
         array = executor.create_stream().upload(values, progress=progress)
@@ -110,12 +112,12 @@ def get_array(client: Client, container: str, name: str, file: str, device: str)
     array, stream = executor.container(container).get(name), executor.create_stream()
     if not isinstance(array, Array):
         raise InvalidArgument(f"{name!r} is a primitive, and no array")
-    if array._spec.is_for_storage:  # The format has no name for it, and float32 loses nothing.
-        array = stream.run("astype", array, dtype="float32")
     with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
         on_failure.callback(os.remove, file)
         with progress_bar(name, array.nbytes) as progress:
-            np.save(out, stream.download(array, progress=progress))
+            values = stream.download(array, progress=progress)
+        # The format has no name for bfloat16, and float32 loses nothing of it.
+        np.save(out, values.astype(np.float32) if array._spec.is_for_storage else values)
         on_failure.pop_all()
     return Report({"file": file, "value": str(array._spec)})
 

@@ -12,7 +12,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,9 @@ def copy(into: NDArray[Any], source: NDArray[Any]) -> None:
 
     helpers = min(_MAX_THREADS, len(os.sched_getaffinity(0))) - 1
     with ThreadPoolExecutor(helpers or 1) as pool:
-        helping = [pool.submit(work) for _ in range(helpers)]
+        helping: list[Future[None]] = []
+        with contextlib.suppress(RuntimeError):  # There are none once the main thread has ended.
+            helping += (pool.submit(work) for _ in range(helpers))
         work()
     for each in helping:
         each.result()

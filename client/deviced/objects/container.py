@@ -145,7 +145,6 @@ class Container(Remote[Mode]):
         await self._executor._call(self._stub.PutResources, request)
 
     async def _views(self, names: list[str]) -> dict[str, NDArray[Any]]:
-        self._executor._queue.check_alive()
         views = lane_pb2.Views(container=self.name, names=names)
         request = lane_pb2.LaneRequest(scope=self._executor._scope(), views=views)
         if (lane := self._session.lane) is None:
@@ -164,7 +163,7 @@ class Container(Remote[Mode]):
                 mapped[response.name] = np.ndarray(shape, dtype, memory)
             return dict(sorted(mapped.items()))
 
-        return await self._session.transport.offload(map_all)
+        return await self._session.offload(map_all, self._executor._queue)
 
     def _new_slot(self, name: str) -> Handle:
         """Returns a handle that frees itself if the call that is to fill it is interrupted."""

@@ -9,7 +9,7 @@ from deviced.common import chunks, limits, shared_memory
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.spec import Spec
 from deviced.objects.uploads import Progress
-from deviced.session.regions import MIN_REGION_BYTES
+from deviced.session.regions import MIN_REGION_BYTES, Region, Regions
 from deviced.v1 import array_pb2
 
 if TYPE_CHECKING:
@@ -28,33 +28,54 @@ async def download(
 ) -> NDArray[Any]:
     if out is not None:
         _check_out(out, spec)
-    session, queue, regions = executor._session, executor._queue, executor._regions
-    shape, dtype, nbytes = spec
-    if nbytes * session.outbox.unanswered > _MAX_RESERVED_BYTES and (
-        regions or nbytes <= limits.MAX_READ_BYTES
-    ):
-        # A Read reserves room for its bytes until the array is done, even if its caller has left.
-        await session.answer(queue.sync(array), timeout)
-    is_shared = nbytes >= MIN_REGION_BYTES and regions is not None
-    if is_shared and regions and (region := regions.take(nbytes, for_download=True)):
-        # If this wait is cut short, the region is dropped: the executor may yet write to it.
-        await session.answer(queue.read(array, region=region.handle), timeout)
-        if out is None and (kept := regions.hand_over(region)) is not None:
-            result = np.ndarray(shape, dtype, kept)
-        else:
-            result = np.empty(shape, dtype) if out is None else out
-            shared_memory.copy(np.asarray(result), np.ndarray(shape, dtype, region.bytes))
-            regions.give_back(region)
-    elif nbytes <= limits.MAX_READ_BYTES:
-        answer = await session.answer(queue.read(array, max_bytes=nbytes or 1), timeout)
-        result = _deliver(np.ndarray(shape, dtype, answer.data), out)
-    else:
-        is_direct = out is not None and out.flags.c_contiguous and out.dtype == dtype
-        result = out if out is not None and is_direct else np.empty(shape, dtype)
+    is_crowded = spec.nbytes * executor._session.outbox.unanswered > _MAX_RESERVED_BYTES
+    if spec.nbytes < MIN_REGION_BYTES and not is_crowded:
+        return await _read_inline(executor, array, spec, out, timeout, progress)
+    regions, fits_an_answer = executor._regions, spec.nbytes <= limits.MAX_READ_BYTES
+    with executor._queue.holding(array):
+        if is_crowded and (regions or fits_an_answer):
+            # A Read reserves room for its bytes until the array is done, even if its caller leaves.
+            await executor._session.answer(executor._queue.sync(array), timeout)
+        if regions and (region := regions.take(spec.nbytes, for_download=True)):
+            # If this wait is cut short, the region is dropped: the executor may yet write to it.
+            reading = executor._queue.read(array, region=region.handle)
+            await executor._session.answer(reading, timeout)
+            return _reported(_take_out(regions, region, spec, out), progress)
+        if fits_an_answer:
+            return await _read_inline(executor, array, spec, out, timeout, progress)
+        is_direct = out is not None and out.flags.c_contiguous and out.dtype == spec.dtype
+        result = out if out is not None and is_direct else np.empty(spec.shape, spec.dtype)
         await _receive_chunks(executor, array, np.asarray(result), timeout, progress)
         return result if out is None or is_direct else _deliver(result, out)
+
+
+async def _read_inline(
+    executor: "Executor[Any]",
+    array: int,
+    spec: Spec,
+    out: NDArray[Any] | None,
+    timeout: float | None,
+    progress: Progress | None,
+) -> NDArray[Any]:
+    shape, dtype, nbytes = spec
+    answer = await executor._session.answer(executor._queue.read(array, nbytes or 1), timeout)
+    return _reported(_deliver(np.ndarray(shape, dtype, answer.data), out), progress)
+
+
+def _take_out(
+    regions: Regions, region: Region, spec: Spec, out: NDArray[Any] | None
+) -> NDArray[Any]:
+    if out is None and (kept := regions.hand_over(region)) is not None:
+        return np.ndarray(spec.shape, spec.dtype, kept)
+    result = np.empty(spec.shape, spec.dtype) if out is None else out
+    shared_memory.copy(np.asarray(result), np.ndarray(spec.shape, spec.dtype, region.bytes))
+    regions.give_back(region)
+    return result
+
+
+def _reported(result: NDArray[Any], progress: Progress | None) -> NDArray[Any]:
     if progress is not None:
-        progress(nbytes)
+        progress(result.nbytes)
     return result
 
 

@@ -224,7 +224,12 @@ class Stream(Handle, Scoped[Mode]):
         """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
         check_type(array, Array, "download")
         handle = array._handle_on(self._executor)
-        return await downloads.download(self._executor, handle, array._spec, out, timeout, progress)
+        try:
+            return await downloads.download(
+                self._executor, handle, array._spec, out, timeout, progress
+            )
+        finally:
+            del array  # A cancelled call's traceback can outlive it by long.
 
     # Order
 

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 from deviced.common import chunks, limits, shared_memory
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.spec import Spec
-from deviced.session.regions import MIN_REGION_BYTES
 from deviced.v1 import array_pb2, lease_pb2
 from deviced.v1.queue_pb2 import Cancel, Command
 
@@ -51,8 +50,7 @@ def upload(
 ) -> int:
     """Completes and queues an Upload command, and returns what it weighs against credit."""
     queue, regions, transport = executor._queue, executor._regions, executor._session.transport
-    is_shared = regions is not None and spec.nbytes >= MIN_REGION_BYTES
-    if regions and is_shared and (region := regions.take(spec.nbytes, for_download=False)):
+    if regions and (region := regions.take(spec.nbytes, for_download=False)):
         shared_memory.copy(np.ndarray(spec.shape, spec.dtype, region.bytes), host)
         command.upload.region = region.handle
         regions.await_release(region)
@@ -81,6 +79,7 @@ async def send_chunks(
     progress: Progress | None,
 ) -> None:
     session = executor._session
+    complaints: list[Exception] = []
 
     def requests() -> Iterator[bytes]:
         scope = lease_pb2.Scope(lease_id=session.lease_id, executor_id=executor.id, after=after)
@@ -96,8 +95,11 @@ async def send_chunks(
         )
         for part in parts:
             yield chunks.UPLOAD.wrap(part.view(np.uint8).data)
-            if progress is not None:
-                progress(part.nbytes)
+            try:
+                if progress is not None and not complaints:
+                    progress(part.nbytes)
+            except Exception as complaint:  # gRPC would swallow it, and cut the upload off.
+                complaints.append(complaint)
 
     try:
         await executor._call(session.transport.bulk.upload, requests())
@@ -108,3 +110,5 @@ async def send_chunks(
         if not was_refused and executor._queue.failure is None:
             executor._queue.add(Command(stream=command.stream, cancel=Cancel()))
         raise
+    if complaints:
+        raise complaints[0]

@@ -20,6 +20,8 @@ from deviced.v1.queue_pb2 import AttachRequest
 
 T = TypeVar("T")
 
+_BACKGROUND_CALLS = 4
+
 
 class AsyncioTransport(Transport):
     """Waiting belongs to the loop that connected. Any thread may queue."""
@@ -31,6 +33,8 @@ class AsyncioTransport(Transport):
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._has_work = asyncio.Event()
+        # In order, and a few at a time: the server buffers a window of each upload that waits.
+        self._background_slots = asyncio.Semaphore(_BACKGROUND_CALLS)
         self._send_soon = self._has_work.set
         self._send_now: Callable[[], None] = lambda: None  # gRPC can send only from a task.
         self._lane: asyncio.Transport | None = None
@@ -42,8 +46,9 @@ class AsyncioTransport(Transport):
     def start(self, steps: Coroutine[Any, Any, None]) -> None:
         async def quietly() -> None:
             # The server fails the stream too, which is where the caller looks.
-            with contextlib.suppress(Error):
-                await steps
+            with contextlib.closing(steps), contextlib.suppress(Error):
+                async with self._background_slots:
+                    await steps
 
         self._on_loop(lambda: self._spawn(quietly()))
 

@@ -1,7 +1,9 @@
 """The client's end of the same-host lane, which lane.proto describes."""
 
 import contextlib
+import errno
 import io
+import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ from deviced.v1.lane_pb2 import LaneRequest, LaneResponse
 from deviced.v1.queue_pb2 import AttachRequest, AttachResponse
 
 _CONNECT_SECONDS = 5
+_OUT_OF_FILES = "this process has too many open files"
 
 
 class Lane:
@@ -22,9 +25,9 @@ class Lane:
         """Returns None where the socket is out of reach, as when only gRPC's is mounted."""
         try:
             connection = self._open(LaneRequest(attach=True), _CONNECT_SECONDS)
+            connection.sendall(frame(AttachRequest(lease_id=lease_id).SerializeToString()))
         except OSError:
             return None
-        connection.sendall(frame(AttachRequest(lease_id=lease_id).SerializeToString()))
         connection.settimeout(None)
         return connection
 
@@ -36,15 +39,19 @@ class Lane:
             with self._open(request, timeout) as connection:
                 while True:
                     header, descriptors, *_ = socket.recv_fds(connection, SIZE.size, 1)
+                    for each in descriptors:
+                        os.set_inheritable(each, False)
                     memfds = [io.FileIO(each) for each in descriptors]
                     (size,) = SIZE.unpack(header + _read(connection, SIZE.size - len(header)))
                     response = LaneResponse.FromString(_read(connection, size))
                     if response.is_last:
                         break
                     if not memfds:
-                        raise ResourceExhausted("this process has too many open files")
+                        raise ResourceExhausted(_OUT_OF_FILES)
                     yield response, memfds[0]
         except OSError as cause:
+            if cause.errno == errno.EMFILE:
+                raise ResourceExhausted(_OUT_OF_FILES) from None
             raise Unavailable(f"the lane at {self._path} failed: {cause}") from None
         if response.HasField("error"):
             raise Error.from_proto(response.error)

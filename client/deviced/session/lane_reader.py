@@ -1,4 +1,4 @@
-"""Reads the lane on whichever thread is waiting, which takes a sixth off a round trip.
+"""Reads the lane on whichever thread is waiting, which saves a handover in each round trip.
 
 That may be the main thread, where Ctrl-C can strike after any call. So each step here either
 happens whole, or can be done again.

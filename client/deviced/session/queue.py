@@ -1,7 +1,8 @@
 """A client's work for one executor."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
@@ -30,6 +31,8 @@ class Queue:
         self.stream_errors: dict[int, error_pb2.Error | None] = {}  # For each open stream.
         self.on_region_release: Callable[[int], None] = lambda region: None
         self._outbox = outbox
+        self._held: list[int] = []
+        self._freed_while_held: set[int] = set()
         # The last sync's handle and promise, and the batch that followed it.
         self._last_sync: tuple[int, Promise, Draft] | None = None
 
@@ -104,9 +107,23 @@ class Queue:
             self.open.batch.query.copy.CopyFrom(copy)
             self._outbox.seal(self)
 
+    @contextlib.contextmanager
+    def holding(self, handle: int) -> Iterator[None]:
+        """Puts off a free of the handle, for a call that names it again after a wait."""
+        self._held.append(handle)
+        try:
+            yield
+        finally:
+            self._held.remove(handle)
+            if handle in self._freed_while_held:
+                self._freed_while_held.discard(handle)
+                self.free(handle)
+
     def free(self, handle: int) -> None:
         """Takes no lock, as `__del__` may call it on a thread that holds one."""
-        if self.failure is None:
+        if handle in self._held:
+            self._freed_while_held.add(handle)
+        elif self.failure is None:
             self.frees.append(handle)
             if not self._outbox.flush_is_planned:
                 self._outbox.flush_is_planned = True

@@ -32,6 +32,7 @@ _IDLE_SECONDS = 2.0
 _MAX_HANDED_OVER = 64
 
 _handed_over: set["Region"] = set()
+_forks_under_way: list[None] = []
 
 
 class Region:
@@ -67,7 +68,9 @@ class Regions:
         queue.on_region_release = self._on_release
 
     def take(self, nbytes: int, *, for_download: bool) -> Region | None:
-        """Returns None if there is none to be had. The bytes can then go through gRPC."""
+        """Returns None if the bytes had better go another way, or must."""
+        if nbytes < MIN_REGION_BYTES:
+            return None
         size = round_up(nbytes, _SIZES_PER_DOUBLING)
         if size > HUGE_PAGE:
             size += -size % HUGE_PAGE
@@ -88,10 +91,11 @@ class Regions:
         self._adopted[region.handle] = region
 
     def hand_over(self, region: Region) -> Bytes | None:
-        """Returns the region's bytes for the user to keep, unless too many are kept already."""
-        if len(_handed_over) >= _MAX_HANDED_OVER:
+        """Returns the region's bytes for the user to keep, or None if they must be copied."""
+        _handed_over.add(region)  # First, so that a fork either sees it or is seen.
+        if _forks_under_way or len(_handed_over) > _MAX_HANDED_OVER:
+            _handed_over.discard(region)
             return None
-        _handed_over.add(region)
         return lend(region.bytes, self.give_back, region)
 
     def _on_release(self, handle: int) -> None:
@@ -114,7 +118,8 @@ class Regions:
             region = Region(handle, memfd, self._queue, for_download)
             self._alive.add(region)
             if self._sweeping.acquire(blocking=False):
-                threading.Thread(target=self._sweep, name="deviced regions", daemon=True).start()
+                with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+                    threading.Thread(target=self._sweep, name="deviced", daemon=True).start()
             return region
         self._queue.free(handle)
         return None
@@ -141,6 +146,7 @@ class Regions:
 
 def _unshare_downloads() -> None:
     """After a fork, neither process may see the other write to a download, or reuse it."""
+    _forks_under_way.append(None)
     for region in _handed_over.copy():
         region.is_shared = False
         region.mapping.make_private(region.memfd.fileno())
@@ -148,4 +154,8 @@ def _unshare_downloads() -> None:
 
 
 if os.name == "posix":
-    os.register_at_fork(before=_unshare_downloads)
+    os.register_at_fork(
+        before=_unshare_downloads,
+        after_in_parent=_forks_under_way.pop,
+        after_in_child=_forks_under_way.clear,
+    )

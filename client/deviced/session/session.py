@@ -123,6 +123,13 @@ class Session:
             pages.append(await self.call(method, request, on))
         return pages
 
+    async def offload(self, blocking_call: Callable[[], T], on: Queue) -> T:
+        self._check_usable(on)
+        try:
+            return await self.transport.offload(blocking_call)
+        except Error as error:
+            raise self._explain(error, on) from None
+
     async def answer(self, promise: Promise, timeout: float | None = None) -> Answer:
         await self.transport.wait(promise, timeout and _seconds(timeout))
         if promise.answer is None:

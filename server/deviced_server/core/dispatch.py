@@ -143,7 +143,7 @@ class Dispatcher:
         commands = Batch(sequence=batch.sequence, commands=batch.commands)
         tenancy.send_batch(commands.SerializeToString(), pins, kind, accepted := PendingReply())
         copying = transfers.copy(transfers.Writer(tenancy, copy.array), open_reader)
-        tenancy.send_batch(Batch(frees=batch.frees).SerializeToString(), [], kind, None)
+        tenancy.free(batch.frees)
         task = asyncio.create_task(finish(accepted, copying))
         self._copies.add(task)
         task.add_done_callback(self._copies.discard)

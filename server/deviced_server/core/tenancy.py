@@ -2,13 +2,16 @@
 
 import contextlib
 import io
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
+from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
 from deviced_server.core.primitive_cache import Primitive
+from deviced_server.executor.frames import CONFIRMED_BATCH
 from deviced_server.executor.link import Pin
 from deviced_server.executor.link_pb2 import Binding, Call, NewRegion
 from deviced_server.executor.replies import OnReply, PendingReply
@@ -38,6 +41,9 @@ class Tenancy:
     def ask(self, call: Call) -> PendingReply:
         self.check_alive()
         return self.executor.link.ask(call, self._client)
+
+    def free(self, handles: Iterable[int]) -> None:
+        self.send_batch(Batch(frees=handles).SerializeToString(), [], CONFIRMED_BATCH, None)
 
     def pin_array(self, handle: int) -> tuple[Pin, PendingReply]:
         """Pins at once, so that no later free can overtake. The reply says that it is complete."""

@@ -79,7 +79,11 @@ class Lane:
         async with self._runtime.tenancy(request.scope) as tenancy:
             if request.HasField("region"):
                 memfd = await tenancy.new_region(request.region.region, request.region.size_bytes)
-                await self._send(connection, LaneResponse(), memfd)
+                try:
+                    await self._send(connection, LaneResponse(), memfd)
+                except ConnectionError:  # The client gave up, and its free may have come too soon.
+                    tenancy.free([request.region.region])
+                    raise
             elif request.HasField("views"):
                 containers, views = tenancy.executor.containers, request.views
                 for name, array in containers.arrays(views.container, views.names).items():
