@@ -1,3 +1,4 @@
+import asyncio
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 import deviced
 from deviced_server.executor.memory import MemoryPool
 from support.processes import wait_until
+from support.raw import declare, op, spec
 from support.work import Gate
 
 MIB = 1 << 20
@@ -157,3 +159,15 @@ async def test_uploads_that_wait_for_memory_do_not_pile_up_in_the_server():
             assert await stream.download(sums[-1]) == MIB
             status = Path(f"/proc/{(await client.server_info()).pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 200 * 1024
+
+
+async def test_a_later_upload_that_begins_first_leaves_room_for_an_earlier_one(raw):
+    count = 10 * MIB  # Of float32: only one such array fits.
+    total = {"stream": 1, "run": {"inputs": [2], "outputs": [3]}}
+    commands = declare(1, 2, count), total, declare(1, 4, count)
+    await raw.enqueue(*commands, descriptors=[op("sum", spec(count))], frees=[2])
+    chunks = [bytes(4 * MIB)] * 10
+    later = raw.send_chunks(4, *chunks)
+    await asyncio.wait([asyncio.ensure_future(later)], timeout=0.3)
+    await raw.send_chunks(2, *chunks)
+    await raw.scoped("SyncStream", stream=1)

@@ -1,6 +1,7 @@
 """One lease inside an executor: checks its commands, and hands them to the scheduler."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -75,11 +76,13 @@ class Tenant:
         return sub_stream
 
     def begin_upload(self, handle: int) -> ChunkedUpload:
-        upload = self._declared_uploads.pop(handle, None)
-        if upload is None:
+        if handle not in self._declared_uploads:
             raise NotFound(f"no chunked upload of array {handle} awaits bytes", "UNKNOWN_HANDLE")
-        aside = Stream(self, 0)
-        if not self._scheduler.can_spare(upload.staged.spec.nbytes):
+        # Uploads that were declared earlier may begin later.
+        earlier = itertools.takewhile(handle.__ne__, self._declared_uploads)
+        wanted = sum(self._declared_uploads[each].staged.spec.nbytes for each in (*earlier, handle))
+        upload, aside = self._declared_uploads.pop(handle), Stream(self, 0)
+        if not self._scheduler.can_spare(wanted):
             # Memory taken ahead of its turn could be just what earlier work needs.
             self._scheduler.submit(aside, Marker([upload.turn]))
         self._scheduler.submit(aside, upload.reservation)
