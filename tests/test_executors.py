@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import ctypes
 import os
 import resource
 import signal
+from functools import partial
 
 import numpy as np
 import psutil
@@ -138,8 +140,19 @@ async def test_closing_ends_the_process(client):
     assert await client.list_executors() == []
 
 
-@pytest.mark.parametrize("state", ["idle", "busy", "stopped"])
-def test_no_executor_outlives_a_killed_server(short_dir, lane, state):
+def keep_link_open(server_pid, request):
+    """Takes copies of the server's end of the link, so that its executor sees no end of file."""
+    pidfd, pidfd_getfd = os.pidfd_open(server_pid), 438
+    request.addfinalizer(partial(os.close, pidfd))
+    for each in psutil.Process(server_pid).net_connections("unix"):
+        if not each.laddr:
+            if (copy := ctypes.CDLL(None).syscall(pidfd_getfd, pidfd, each.fd, 0)) < 0:
+                pytest.skip("needs the right to copy a child's descriptors")
+            request.addfinalizer(partial(os.close, copy))
+
+
+@pytest.mark.parametrize("state", ["idle", "busy", "deaf"])
+def test_no_executor_outlives_a_killed_server(short_dir, lane, state, request):
     with (
         server_process("--listen", short_dir / "s", "--lane", lane) as server,
         deviced.connect(server.address) as client,
@@ -149,8 +162,8 @@ def test_no_executor_outlives_a_killed_server(short_dir, lane, state):
         if state == "busy":
             occupy(stream)
             executor.stats()
-        elif state == "stopped":  # It cannot see its link close.
-            os.kill(executor.pid, signal.SIGSTOP)
+        elif state == "deaf":
+            keep_link_open(server.pid, request)
         server.kill()
         wait_until(lambda: is_gone(executor.pid))
         for use in (executor.container().keys, executor.stats, stream.sync):

@@ -282,24 +282,18 @@ def test_16_processes_hold_1_gib_in_all_and_keep_it_after_the_server_dies(short_
 
 
 def test_a_download_that_races_a_fork_is_private_too(address):
+    """A hook that is registered before deviced's runs after it, as another thread could."""
     code = """
-        import collections, threading
-        arrays = [stream.run("full", n, shape=1 << 15) for n in range(101)]
-        recent = collections.deque(maxlen=40)
-        def prefetch():
-            while True:
-                for each in arrays:
-                    recent.append(stream.download(each))
-        threading.Thread(target=prefetch, daemon=True).start()
-        for _ in range(25):
-            time.sleep(0.03)
-            if os.fork() == 0:
-                before = [int(each[0]) for each in recent]
-                time.sleep(0.05)
-                os._exit(before != [int(each[0]) for each in recent])
-            print(os.wait()[1])
+        if os.fork() == 0:
+            late[0][0] = 7
+            os._exit(0)
+        os.wait()
+        print(late[0][0])
     """
-    assert run(*script(address, code)).stdout.split() == ["0"] * 25
+    *python, program = script(address, code)
+    hook = "lambda: late.append(stream.download(stream.run('ones', shape=1 << 15)))"
+    done = run(*python, f"import os; late = []; os.register_at_fork(before={hook})" + program)
+    assert done.stdout == "1.0\n", done.stderr
 
 
 def test_shared_memory_is_not_inherited_and_works_after_the_main_thread(address):
