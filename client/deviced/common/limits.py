@@ -1,6 +1,8 @@
 """The limits on requests. GetServerInfo reports them, and docs/protocol.md lists them."""
 
-from deviced.common.errors import InvalidArgument
+from collections.abc import Collection
+
+from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -31,6 +33,22 @@ MAX_RESOURCES = 65_536
 
 # What a queued command or an unanswered query counts against a backlog, besides its data.
 COMMAND_WEIGHT = 1 * KIB
+OPERAND_WEIGHT = 16
+
+
+def read_bytes(max_bytes: int) -> int:
+    """Returns the most that the answer to a Read of this `max_bytes` may hold."""
+    return min(max_bytes or MAX_READ_BYTES, MAX_READ_BYTES)
+
+
+def check_new_handle(handle: int, taken: Collection[int]) -> None:
+    if handle == 0:
+        raise InvalidArgument("a new handle must not be 0", "BAD_HANDLE")
+    if handle in taken:
+        raise AlreadyExists(f"handle {handle} is in use", "HANDLE_IN_USE")
+    if len(taken) >= MAX_HANDLES:
+        message = f"this lease holds {len(taken):,} handles on this executor; free some"
+        raise ResourceExhausted(message, "OVER_LIMIT")
 
 
 def check_name(what: str, name: str) -> None:

@@ -87,6 +87,11 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
     return start
 
 
+def bytes_of(array: NDArray[Any]) -> Bytes:
+    """Returns the memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def lend(memory: Bytes, on_return: Callable[..., object], *arguments: object) -> Bytes:
     """Returns the same bytes, and calls back once they and all views of them have been dropped."""
     # Views keep alive the array nearest to the buffer, and the memoryview makes it this one.

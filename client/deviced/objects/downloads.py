@@ -93,7 +93,7 @@ async def _receive_chunks(
     timeout: float | None,
     progress: Progress | None,
 ) -> None:
-    session, unfilled = executor._session, into.reshape(-1).view(np.uint8).data
+    session, unfilled = executor._session, shared_memory.bytes_of(into).data
     request = array_pb2.DownloadRequest(scope=executor._scope(), array=array)
     with session.responses(
         session.transport.bulk.download, request, timeout, executor._queue

@@ -35,7 +35,6 @@ _REARRANGED = {name for name, each in OPS.items() if each.takes_list or each.key
 
 # A stream asks for a receipt after this much work, and waits once two are outstanding.
 _CREDIT = 2048 * limits.COMMAND_WEIGHT
-_OPERAND_WEIGHT = 16
 # A thread that is reading the lane does not hear when the outbox has room again.
 _ROOM_SECONDS = 0.005
 
@@ -184,7 +183,7 @@ class Stream(Handle, Scoped[Mode]):
         else:
             result = tuple(Array(executor, new_handle(), spec) for spec in specs)
             outputs = [each._handle for each in result]
-        weight = limits.COMMAND_WEIGHT + _OPERAND_WEIGHT * len(inputs)
+        weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
         self._queue.run(stream, primitive, inputs, scalars, outputs, weight)
         self._spend(weight)
         return result

@@ -94,7 +94,7 @@ async def send_chunks(
             buffersize=limits.MAX_CHUNK_BYTES // spec.dtype.itemsize,
         )
         for part in parts:
-            yield chunks.UPLOAD.wrap(part.view(np.uint8).data)
+            yield chunks.UPLOAD.wrap(shared_memory.bytes_of(part).data)
             try:
                 if progress is not None and not complaints:
                     progress(part.nbytes)

@@ -163,5 +163,4 @@ def _answer_weight(batch: Batch) -> int:
     read = batch.query.read
     if read.region or not read.array:
         return limits.COMMAND_WEIGHT
-    most = min(read.max_bytes or limits.MAX_READ_BYTES, limits.MAX_READ_BYTES)
-    return limits.COMMAND_WEIGHT + most
+    return limits.COMMAND_WEIGHT + limits.read_bytes(read.max_bytes)

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
-from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
 from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
@@ -57,13 +56,7 @@ class Tenancy:
 
     def hold(self, primitive: Primitive, handle: int) -> None:
         self.check_alive()
-        if handle == 0:
-            raise InvalidArgument("a new handle must not be 0", "BAD_HANDLE")
-        if handle in self.primitives:
-            raise AlreadyExists(f"handle {handle} is in use", "HANDLE_IN_USE")
-        if len(self.primitives) >= limits.MAX_HANDLES:
-            message = f"this lease holds {len(self.primitives):,} primitives; free some"
-            raise ResourceExhausted(message, "OVER_LIMIT")
+        limits.check_new_handle(handle, self.primitives)
         self.primitives[handle] = primitive
 
     async def bind(self, resource: Resource, handle: int) -> None:

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from deviced.common import limits
-from deviced.common.errors import AlreadyExists, Error, InvalidArgument, NotFound, ResourceExhausted
+from deviced.common.errors import Error, InvalidArgument, NotFound
 from deviced_server.executor.sharing import Region
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Array, Event
@@ -35,16 +35,8 @@ class Handles(dict[int, Named]):
         )
 
     def check_new(self, handle: int) -> None:
-        if handle == 0:
-            raise InvalidArgument("a new handle must not be 0", "BAD_HANDLE")
-        if handle in self:
-            raise AlreadyExists(f"handle {handle} is in use", "HANDLE_IN_USE")
-        if len(self) >= limits.MAX_HANDLES:
-            raise ResourceExhausted(
-                f"this lease holds {len(self):,} handles on this executor; free some", "OVER_LIMIT"
-            )
+        limits.check_new_handle(handle, self)
 
     def add(self, handle: int, named: Named) -> None:
-        if not handle or handle in self or len(self) >= limits.MAX_HANDLES:
-            self.check_new(handle)
+        limits.check_new_handle(handle, self)
         self[handle] = named

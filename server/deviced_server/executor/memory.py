@@ -6,13 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from deviced.common.errors import ResourceExhausted
-from deviced.common.shared_memory import lend, round_up
-
-Block = NDArray[np.uint8]
+from deviced.common.shared_memory import Bytes, lend, round_up
 
 # Below this size, the C library's allocator reuses memory well enough.
 MIN_POOLED_BYTES = 128 << 10
@@ -26,11 +21,11 @@ class Allocation:
     nbytes: int
     released: "deque[_Released]"
 
-    block: Block | None = None
+    block: Bytes | None = None
     client_can_write = False
     sealed: io.FileIO | None = None  # The memfd that holds it, once it has been shared.
 
-    def memory(self) -> Block:
+    def memory(self) -> Bytes:
         """Returns the block as an array that keeps this claim, and so the block, from ending."""
         assert self.block is not None
         return lend(self.block, lambda _: None, self)
@@ -40,18 +35,18 @@ class Allocation:
         self.released.append((self.nbytes, self.block))
 
 
-_Released = tuple[int, Block | None]
+_Released = tuple[int, Bytes | None]
 
 
 class _Idle(NamedTuple):
     since: float
-    block: Block
+    block: Bytes
 
 
 class MemoryPool:
     """Not thread-safe: the scheduler's lock guards it."""
 
-    def __init__(self, device: str, limit: int, allocate: Callable[[int], Block]) -> None:
+    def __init__(self, device: str, limit: int, allocate: Callable[[int], Bytes]) -> None:
         self.limit = limit
         self.in_use = 0
         self.peak = 0
@@ -119,7 +114,7 @@ class MemoryPool:
             self._pop_idle(min(self._idle, key=lambda s: self._idle[s][0].since), newest=False)
         return size
 
-    def _pop_idle(self, size: int, *, newest: bool) -> Block:
+    def _pop_idle(self, size: int, *, newest: bool) -> Bytes:
         blocks = self._idle[size]
         _, block = blocks.pop() if newest else blocks.popleft()
         if not blocks:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from deviced.common.errors import Error, InvalidArgument
-from deviced.common.limits import COMMAND_WEIGHT
+from deviced.common.limits import COMMAND_WEIGHT, OPERAND_WEIGHT
 from deviced.common.ops import Op
 from deviced.common.ops.op import spell_operand
 from deviced.common.spec import Spec
@@ -18,7 +18,6 @@ from deviced_server.executor.work import Array, Launch
 # An op has no native code. These cover its Python objects here and in the server.
 _FIXED_BYTES = 4096
 _BYTES_PER_OPERAND = 512
-_WEIGHT_PER_OPERAND = 16
 
 
 class Primitive:
@@ -30,7 +29,7 @@ class Primitive:
         self._operands = op.operands
         self._array_specs = [each for each in op.operands if isinstance(each, Spec)]
         self._scalar_slots = [slot for slot in enumerate(op.operands) if type(slot[1]) is not Spec]
-        self._weight = COMMAND_WEIGHT + _WEIGHT_PER_OPERAND * len(op.operands)
+        self._weight = COMMAND_WEIGHT + OPERAND_WEIGHT * len(op.operands)
 
     def launch(self, run: Run, handles: Handles) -> Launch:
         """This runs for every op, so it keeps to plain loops and leaves diagnosis to a miss."""

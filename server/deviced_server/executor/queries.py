@@ -41,11 +41,8 @@ class Queries:
             case _:  # The server sees to a copy itself.
                 self._port.post(Reply(), call_id)
                 return
-        if outcome.done:
-            self._reply(outcome, wanted, batch.sequence, call_id, is_attached)
-        else:
-            reply = partial(self._reply, outcome, wanted, batch.sequence, call_id, is_attached)
-            self._scheduler.when_done(outcome, reply)
+        reply = partial(self._reply, outcome, wanted, batch.sequence, call_id, is_attached)
+        self._scheduler.when_done(outcome, reply)
 
     def _reply(
         self, outcome: Outcome, wanted: int, sequence: int, call_id: int, is_attached: bool
@@ -64,7 +61,7 @@ class Queries:
 
 def _readable(tenant: Tenant, handle: int, max_bytes: int) -> Array:
     array = tenant.handles.find(handle, Array)
-    most = min(max_bytes or limits.MAX_READ_BYTES, limits.MAX_READ_BYTES)
+    most = limits.read_bytes(max_bytes)
     if array.spec.nbytes > most:
         raise InvalidArgument(
             f"array {handle} has {array.spec.nbytes:,} bytes, and this Read takes {most:,}; "

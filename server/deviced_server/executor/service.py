@@ -84,7 +84,7 @@ class Service:
                 reply = Reply(error=describe_failure(exception))
             if reply is not None and caller.call_id:
                 self._port.post(reply, caller.call_id)
-        self._port.flush()
+        self._port.flush()  # Only the scheduler's block does so by itself.
 
     def _tenant(self, client: int) -> Tenant:
         if client not in self._tenants:

@@ -124,7 +124,7 @@ def new_memfd(size: int) -> io.FileIO:
 
 
 def _copy(data: NDArray[Any], into: Bytes) -> None:
-    shared_memory.copy(into[: data.nbytes], data.reshape(-1).view(np.uint8))
+    shared_memory.copy(into[: data.nbytes], shared_memory.bytes_of(data))
 
 
 def _sealed_copy(data: NDArray[Any]) -> tuple[io.FileIO, NDArray[Any]]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from deviced.common.errors import Error, InvalidArgument, ResourceExhausted
 from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Placement
+from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
 from deviced.v1 import error_pb2
 from deviced_server.backends.driver import Kernel
@@ -53,7 +54,7 @@ class Array(Outcome):
         self.spec = spec
 
     def as_bytes(self) -> memoryview:
-        return self.data.reshape(-1).view(np.uint8).data
+        return bytes_of(self.data).data
 
 
 class Marker:
