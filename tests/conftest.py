@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 import deviced
+from support.oracle import downloaded
 from support.raw import Raw
 
 hypothesis.settings.register_profile(
@@ -28,10 +29,11 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_settings_from_the_shell():
+def _no_settings_from_the_shell(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [each for each in os.environ if each.startswith("DEVICED_")]:
             patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 
@@ -70,6 +72,24 @@ def executor(client):
 @pytest.fixture
 def stream(executor):
     return executor.create_stream()
+
+
+@pytest.fixture(scope="session")
+def whole_host():
+    """An executor of all cores, for tests of what it computes, where the route does not matter."""
+    with deviced.local_server(disk_cache_bytes=0) as address, deviced.connect(address) as client:
+        yield client.get_or_create_executor("cpu:0")
+
+
+@pytest.fixture
+def fused(whole_host):
+    """Runs a function as a graph, and downloads its results."""
+
+    def run(function, *operands, **fixed):
+        stream = whole_host.create_stream()
+        return downloaded(stream.run(function, *operands, **fixed))
+
+    return run
 
 
 @pytest.fixture

@@ -139,7 +139,7 @@ def test_an_array_says_what_it_is(stream):
     assert (x.shape, x.dtype, x.ndim, x.size, x.nbytes) == ((2, 3), np.float32, 2, 6, 24)
     assert repr(x) == "<Array float32[2,3] on CPU:0>"
     assert copy.copy(x) is copy.deepcopy(x) is x
-    for silent_download in (np.tanh, np.sum, bool, pickle.dumps):
+    for silent_download in (np.cbrt, np.median, bool, pickle.dumps):
         with pytest.raises(TypeError):
             silent_download(x)
     with pytest.raises(deviced.InvalidArgument, match="on a device already"):

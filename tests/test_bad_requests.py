@@ -63,7 +63,7 @@ async def assert_refused(call, code, cause):
         (run(), op("sum", spec(2), out={"text": "x"}), INVALID, "unexpected keyword"),
         (run(), op("sum", spec(2), axis={}), INVALID, "no value"),
         (run(), op("astype", spec(2), dtype={"text": "O"}), INVALID, "do not hold 'O'"),
-        (inline(spec(2), bytes(7)), ADD, INVALID, "has 8 bytes, and the upload has 7"),
+        (inline(spec(2), bytes(7)), ADD, INVALID, "has 8 bytes, and its data has 7"),
         (inline(spec(2**62, 4)), ADD, INVALID, "too large"),
         (inline(spec(0, 2**62, 2**62)), ADD, INVALID, "too large"),
         (inline(spec(-1, -2), bytes(8)), ADD, INVALID, "negative"),
@@ -236,7 +236,7 @@ async def test_a_rejected_array_passes_on_its_own_cause(raw):
         lambda: raw.enqueue(inline(spec(2)), reader, descriptors=[ADD]),
         lambda: raw.read(NEW + 1),
     ):
-        await assert_refused(call(), INVALID, "the upload has 0")
+        await assert_refused(call(), INVALID, "its data has 0")
 
 
 async def test_a_copy_of_itself(raw):

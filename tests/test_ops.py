@@ -323,7 +323,7 @@ def test_results_in_pooled_memory_stay_intact(executor, stream, name):
         (("top_k", [1], {"k": 2}), "k is 2"),
         (("zeros", {"shape": (2**40, 2**40)}), "too large"),
         (("slice", [1], {"key": [0]}), "use take"),
-        ((np.add, [1], [1]), "not ufunc"),
+        ((7, [1], [1]), "not int"),
     ],
 )
 def test_a_mistake_raises_at_the_call_and_harms_nothing(stream, call, cause):

@@ -12,23 +12,41 @@ stream.drain()`, as it would with an asyncio.StreamWriter.
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from deviced.objects import client, container, event, executor, primitive_cache, stream
+from deviced.objects import client, container, event, executor, fusion, primitive_cache, stream
 from deviced.objects.mode import Async, Opening
 from deviced.session.asyncio_transport import AsyncioTransport
 from deviced.session.endpoint import Endpoint
 from deviced.session.session import Session
 
-__all__ = ["Client", "Container", "Event", "Executor", "PrimitiveCache", "Stream", "connect"]
+__all__ = [
+    "Client",
+    "Container",
+    "Event",
+    "Executor",
+    "FusionAnalyses",
+    "PrimitiveCache",
+    "Stream",
+    "connect",
+]
 
 if TYPE_CHECKING:
     Client: TypeAlias = client.Client[Async]
     Container: TypeAlias = container.Container[Async]
     Event: TypeAlias = event.Event[Async]
     Executor: TypeAlias = executor.Executor[Async]
+    FusionAnalyses: TypeAlias = fusion.FusionAnalyses[Async]
     PrimitiveCache: TypeAlias = primitive_cache.PrimitiveCache[Async]
     Stream: TypeAlias = stream.Stream[Async]
 else:  # Plain classes, so that isinstance works.
-    from deviced.public import Client, Container, Event, Executor, PrimitiveCache, Stream
+    from deviced.public import (
+        Client,
+        Container,
+        Event,
+        Executor,
+        FusionAnalyses,
+        PrimitiveCache,
+        Stream,
+    )
 
 
 def connect(

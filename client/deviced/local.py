@@ -23,7 +23,12 @@ def local_server(*, admin_token: str | None = None, **flags: object) -> Iterator
         tempfile.TemporaryDirectory(prefix="deviced-") as home,
         tempfile.TemporaryFile("w+") as log,
     ):
-        defaults = {"listen": f"unix:{home}/socket", "log_level": "warning", "drain_seconds": 0}
+        defaults = {
+            "listen": f"unix:{home}/socket",
+            "log_level": "warning",
+            "drain_seconds": 0,
+            "state_dir": f"{home}/state",
+        }
         command = [sys.executable, "-P", "-m", "deviced_server.main", "--stop-with-stdin"]
         for name, value in (defaults | flags).items():
             values = value if isinstance(value, list | tuple) else [value]

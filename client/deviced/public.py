@@ -16,7 +16,9 @@ from deviced.common.errors import (
     StateLost,
     Unauthenticated,
     Unavailable,
+    Unimplemented,
 )
+from deviced.common.graph import Graph
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
 from deviced.local import local_server
@@ -25,10 +27,12 @@ from deviced.objects.client import Client, connect
 from deviced.objects.container import Container
 from deviced.objects.event import Event
 from deviced.objects.executor import Executor
+from deviced.objects.fusion import Explanation, FusionAnalyses
 from deviced.objects.primitive import Primitive
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import Device
 from deviced.objects.stream import Stream
+from deviced.tracing.recording import trace
 
 __all__ = [
     "AlreadyExists",
@@ -43,7 +47,10 @@ __all__ = [
     "Error",
     "Event",
     "Executor",
+    "Explanation",
     "FailedPrecondition",
+    "FusionAnalyses",
+    "Graph",
     "InvalidArgument",
     "LeaseExpired",
     "NotFound",
@@ -57,6 +64,8 @@ __all__ = [
     "Stream",
     "Unauthenticated",
     "Unavailable",
+    "Unimplemented",
     "connect",
     "local_server",
+    "trace",
 ]

@@ -14,9 +14,11 @@ from deviced.common.errors import Error
 from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.primitive_cache import PrimitiveCache
 from deviced_server.core.runtime import Runtime, log
+from deviced_server.executor.link_pb2 import Open
 from deviced_server.executor.process import probe_devices
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
+from deviced_server.state import open_disk_cache
 
 
 def main() -> None:
@@ -40,7 +42,10 @@ def _tune_process() -> None:
 
 async def serve(settings: Settings, devices: DeviceManager) -> None:
     cache = PrimitiveCache(settings.primitive_cache_capacity, settings.primitive_cache_bytes)
-    runtime = Runtime(settings.job, devices, cache)
+    options = Open()
+    if settings.disk_cache_bytes and (directory := open_disk_cache(settings.state_dir)):
+        options = Open(cache_directory=bytes(directory), cache_bytes=settings.disk_cache_bytes)
+    runtime = Runtime(settings.job, devices, cache, options)
     frontend = Frontend(runtime, settings)
     stop_requested = _watch_for_stop(settings.stop_with_stdin)
     try:

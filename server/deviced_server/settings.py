@@ -14,6 +14,7 @@ from deviced.common.address import Address, TcpAddress, default_address, parse_a
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.sizes import parse_size
+from deviced_server.state import default_state_dir
 
 _MAX_HOST_DEVICES = 1024
 _MAX_INT64 = 2**63 - 1
@@ -30,6 +31,8 @@ class Settings:
     host_memory: int
     primitive_cache_capacity: int
     primitive_cache_bytes: int
+    state_dir: Path
+    disk_cache_bytes: int
     drain_seconds: int
     log_level: str
     stop_with_stdin: bool
@@ -114,6 +117,10 @@ _OPTIONS = [
     _Option("primitive_cache_capacity", "N", _bounded(0, _MAX_INT64), 1024,
             "the most cached primitives; 0 turns the cache off"),
     _Option("primitive_cache_bytes", "SIZE", _size, 1 << 30, "the most bytes of cached primitives"),
+    _Option("state_dir", "DIR", lambda text: Path(text).expanduser(), None,
+            "where compiled graphs are kept (default: ~/.local/state/deviced)"),
+    _Option("disk_cache_bytes", "SIZE", _size, 1 << 30,
+            "the most bytes of compiled graphs there; 0 keeps none"),
     _Option("tls_cert", "FILE", _file, None, "a PEM certificate chain for the TCP addresses"),
     _Option("tls_key", "FILE", _file, None, "the certificate's PEM key"),
     _Option("drain_seconds", "N", _bounded(0, 86_400), 10,
@@ -127,6 +134,7 @@ def read_settings(arguments: Sequence[str] | None = None) -> Settings:
     given = _parser().parse_args(arguments)
     values = {option.name: _read(option, getattr(given, option.name)) for option in _OPTIONS}
     values["listen"] = values["listen"] or [default_address()]
+    values["state_dir"] = values["state_dir"] or default_state_dir()
     key_pair = _key_pair(values.pop("tls_cert"), values.pop("tls_key"))
     token = os.environ.get("DEVICED_ADMIN_TOKEN", "").strip()
     for address in values["listen"]:

@@ -55,8 +55,10 @@ def cache(client: Client) -> Report:
 def list_cache(client: Client) -> Report:
     """list the cached primitives"""
     entries = client.primitive_cache.entries()
-    found = [{**vars(each), "descriptor": str(each.descriptor)} for each in entries]
-    return Report(found, ["executor_id", "hits", "size_bytes", "descriptor"], "the cache is empty")
+    found = [{**vars(each), "descriptor": each.descriptor.title} for each in entries]
+    return Report(
+        found, ["executor_id", "digest", "hits", "size_bytes", "descriptor"], "the cache is empty"
+    )
 
 
 def set_capacity(client: Client, entries: int | None, size: int | None) -> Report:
@@ -86,7 +88,7 @@ def show_container(client: Client, name: str) -> Report:
         container = executor.container(name)
         for key in container.keys():  # noqa: SIM118
             held = container.get(key)
-            value = held._spec if isinstance(held, Array) else held.descriptor
+            value = held._spec if isinstance(held, Array) else held.descriptor.title
             found.append({"device": executor.device.name, "name": key, "value": str(value)})
     return Report(found, ["device", "name", "value"], "the container is empty or absent")
 

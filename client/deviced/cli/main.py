@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from deviced.cli import commands
+from deviced.cli.explain import explain
 from deviced.cli.output import Report, plain
 from deviced.common.errors import Error
 from deviced.common.sizes import parse_size
@@ -65,6 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     resize = command(actions, "set-capacity", commands.set_capacity)
     resize.add_argument("entries", nargs="?", type=int)
     resize.add_argument("--bytes", dest="size", type=_size, help="such as 512MiB")
+
+    plan = command(top, "explain", explain)
+    plan.add_argument("graph", help="FILE.py:FUNCTION, MODULE:FUNCTION, or a cached graph's digest")
+    plan.add_argument(
+        "operands", nargs="*", help="such as 'float32[64,128]', or float for a number"
+    )
+    plan.add_argument("--device", default="cpu:0", help="default: cpu:0")
+    plan.add_argument("--dot", action="store_true", help="print for Graphviz")
+    plan.add_argument("--no-measure", dest="measure", action="store_false", help="run nothing")
 
     actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
     command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")

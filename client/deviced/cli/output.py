@@ -10,6 +10,7 @@ from typing import Any
 from deviced.common.sizes import format_size
 
 _PROGRESS_DELAY_SECONDS = 0.3
+_DIGEST_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,14 @@ class Report:
     records: Mapping[str, Any] | Sequence[Mapping[str, Any]]
     columns: Sequence[str] = ()
     if_empty: str = ""
+    text: str = ""  # In place of a table.
 
     def as_json(self) -> str:
         return json.dumps(self.records, indent=2)
 
     def as_text(self) -> str:
+        if self.text:
+            return self.text
         if isinstance(self.records, Mapping):
             return _align([[key, _cell(key, value)] for key, value in _flatten(self.records)])
         rows = [[_cell(key, record[key]) for key in self.columns] for record in self.records]
@@ -66,10 +70,12 @@ def _cell(key: str, value: Any) -> str:
         return " ".join(f"{name}={_cell(name, each)}" for name, each in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(_cell(key, each) for each in value)
+    if key == "digest":
+        return str(value)[:_DIGEST_DIGITS]
     if isinstance(value, float):
         return f"{value:.0f}"
     if isinstance(value, int) and ("byte" in key or key.startswith("memory")):
-        return format_size(value)
+        return format_size(value) + "/s" * key.endswith("bandwidth")
     return plain(str(value))
 
 

@@ -93,6 +93,12 @@ class PermissionDenied(Error):
     code = StatusCode.PERMISSION_DENIED
 
 
+class Unimplemented(Error, TypeError):
+    """NumPy can do this, and an Array, a traced value or this device cannot."""
+
+    code = StatusCode.UNIMPLEMENTED
+
+
 class Unavailable(Error):
     """The server or the device cannot be reached now."""
 

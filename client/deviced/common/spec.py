@@ -105,6 +105,13 @@ class Spec(_SpecFields):
     def is_for_storage(self) -> bool:
         return _name_of(self.dtype) == BFLOAT16
 
+    def check_byte_count(self, nbytes: int) -> None:
+        if nbytes != self.nbytes:
+            raise InvalidArgument(
+                f"an array of {self} has {self.nbytes:,} bytes, and its data has {nbytes:,}",
+                "WRONG_BYTE_COUNT",
+            )
+
     def to_proto(self) -> array_pb2.ArraySpec:
         return array_pb2.ArraySpec(shape=self.shape, dtype=_NUMBERS[_name_of(self.dtype)])
 

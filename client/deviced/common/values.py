@@ -1,5 +1,6 @@
 """Scalar operands and op attributes, to and from the wire."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from deviced.common.errors import InvalidArgument
@@ -14,7 +15,13 @@ SCALAR_TYPES: dict[type, pb.ScalarType.ValueType] = {
     complex: pb.SCALAR_TYPE_COMPLEX,
     type(None): pb.SCALAR_TYPE_NONE,
 }
-WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
+_WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
+
+
+def check_width(user: object, scalars: Iterable[Scalar]) -> None:
+    if any(type(each) is int and each not in _WIRE_INTEGERS for each in scalars):
+        message = f"{user}: an integer is beyond 64 bits; write it as a float"
+        raise InvalidArgument(message, "BAD_OP")
 
 
 def pack_scalar(value: Scalar, into: pb.Scalar) -> None:

@@ -1,47 +1,33 @@
 """An immutable array on a device."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deviced.common.spec import Spec
-from deviced.objects import downloads
+from deviced.habits.methods import Habits
+from deviced.objects import current, downloads
 from deviced.objects.handle import Handle
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
 
 
-class Array(Handle):
-    """Its memory is freed once nothing refers to it, here or in queued work."""
+class Array(Handle, Habits):
+    """Its memory is freed once nothing refers to it, here or in queued work.
 
-    __slots__ = ("_spec",)
+    NumPy's operators, methods and functions work on it, and queue on the current stream.
+    """
+
+    __slots__ = ("_spec", "_stream")
+
+    _RANK = 1
 
     def __init__(self, executor: "Executor[Any]", handle: int, spec: Spec) -> None:
         self._executor = executor
         self._handle = handle
         self._spec = spec
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._spec.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._spec.ndim
-
-    @property
-    def size(self) -> int:
-        return self._spec.size
-
-    @property
-    def nbytes(self) -> int:
-        return self._spec.nbytes
 
     def free(self) -> None:
         """Gives the array up now. Work that is already queued still gets it."""
@@ -51,8 +37,10 @@ class Array(Handle):
         state = "" if self._handle else ", freed"
         return f"<Array {self._spec} on {self._executor.device.local_name}{state}>"
 
-    def __bool__(self) -> bool:
-        raise TypeError("an Array's values are on its device; download it to test them")
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an Array's values are on its device; download it to use them here")
+
+    __float__ = __int__ = __complex__ = __bool__
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         session = self._executor._session
@@ -65,8 +53,11 @@ class Array(Handle):
         download = downloads.download(self._executor, self._live_handle(), self._spec)
         return np.asarray(session.drive(download), dtype)
 
-    # NumPy's functions refuse an Array, rather than download it unseen.
-    __array_ufunc__ = None
-
-    def __array_function__(self, *_: object) -> Any:
-        return NotImplemented
+    def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+        # Arrays keep a default stream alive. If its executor did, the two would form a cycle, and
+        # a client that is dropped would hold its lease until the next garbage collection.
+        self._stream = stream = current.stream_on(self._executor)
+        result = stream.run(name, *operands, **attributes)
+        if type(result) is Array:
+            result._stream = stream
+        return result

@@ -15,7 +15,7 @@ from deviced.common.errors import (
     FailedPrecondition,
     InvalidArgument,
 )
-from deviced.common.ops import Op
+from deviced.common.graph import descriptor_from_proto
 from deviced.common.shared_memory import Mapping
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
@@ -130,6 +130,12 @@ class Container(Remote[Mode]):
         stream = None
         for name, value in values.items():
             limits.check_name("a resource's name", name)
+            if isinstance(value, Primitive) and value._captured:
+                raise InvalidArgument(
+                    f"the function of {name!r} took Arrays or over 2 MiB of constants from its "
+                    "surroundings; make them its arguments, and put them in the container too",
+                    "CAPTURED_ARRAYS",
+                )
             if isinstance(value, Array | Primitive):
                 held[name] = value
             elif value is None:
@@ -174,5 +180,5 @@ class Container(Remote[Mode]):
         handle, slot._handle = slot._handle, 0
         if resource.HasField("array"):
             return Array(self._executor, handle, Spec.from_proto(resource.array))
-        descriptor = Op.from_proto(resource.primitive.primitive_descriptor)
-        return Primitive(self._executor, handle, descriptor, "hit")
+        descriptor = descriptor_from_proto(resource.primitive.primitive_descriptor)
+        return Primitive(self._executor, handle, descriptor)

@@ -1,21 +1,32 @@
 """An opened device."""
 
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from deviced.common import limits
+from deviced.common.errors import InvalidArgument
+from deviced.common.graph import Descriptor, Graph
 from deviced.common.ops import Op
+from deviced.objects.array import Array
 from deviced.objects.container import Container
+from deviced.objects.fusion import Explanation, FusionAnalyses
 from deviced.objects.handle import check_type
 from deviced.objects.mode import Mode, Remote, waits
-from deviced.objects.primitive import Primitive
+from deviced.objects.primitive import CacheStatus, Primitive
 from deviced.objects.records import ExecutorStats, device_record, record
 from deviced.objects.stream import Priority, Stream, priority_number
 from deviced.session.regions import Regions
 from deviced.session.session import Session
-from deviced.v1 import executor_pb2, lease_pb2, primitive_pb2, queue_pb2
+from deviced.v1 import executor_pb2, fusion_pb2, lease_pb2, primitive_pb2, queue_pb2
 
 T = TypeVar("T")
+
+_STATUSES: dict[int, CacheStatus] = {
+    primitive_pb2.CACHE_STATUS_MISS: "miss",
+    primitive_pb2.CACHE_STATUS_HIT: "hit",
+    primitive_pb2.CACHE_STATUS_DISK: "disk",
+}
 
 
 class Executor(Remote[Mode]):
@@ -27,6 +38,7 @@ class Executor(Remote[Mode]):
         self.device = device_record(info.device)
         self._session = session
         self._queue = session.outbox.queue(info.id)
+        self._default_streams = weakref.WeakValueDictionary[int, Stream[Mode]]()  # By thread.
         self._regions = session.lane and Regions(
             session.lane, session.lease_id, self._queue, session.new_handle
         )
@@ -47,37 +59,67 @@ class Executor(Remote[Mode]):
         return Container(self, name)
 
     @waits
-    async def get_or_create_primitive(self, descriptor: Op) -> Primitive:
+    async def get_or_create_primitive(self, descriptor: Descriptor) -> Primitive:
         """Returns the primitive, which is built once however many clients race."""
-        op = _descriptor_of(descriptor)
-        primitive = Primitive(self, self._session.new_handle(), op, "hit")
+        primitive = Primitive(self, self._session.new_handle(), _descriptor_of(descriptor))
         request = primitive_pb2.GetOrCreatePrimitiveRequest(
-            scope=self._scope(), primitive_descriptor=op.proto, hold=primitive._handle
+            scope=self._scope(),
+            primitive_descriptor=primitive.descriptor.proto,
+            hold=primitive._handle,
         )
         stub = self._session.stubs.primitives
         response = await self._call(stub.GetOrCreatePrimitive, request)
-        if response.cache_status == primitive_pb2.CACHE_STATUS_MISS:
-            primitive.cache_status = "miss"
-        return primitive
+        primitive.cache_status = _STATUSES[response.cache_status]
+        return self._with_captured(primitive)
 
     @waits
-    async def get_primitive(self, descriptor: Op) -> Primitive:
+    async def get_primitive(self, descriptor: Descriptor) -> Primitive:
         """Returns a cached primitive and makes it the most recent, or raises `NotFound`."""
-        op = _descriptor_of(descriptor)
-        primitive = Primitive(self, self._session.new_handle(), op, "hit")
+        primitive = Primitive(self, self._session.new_handle(), _descriptor_of(descriptor))
         request = primitive_pb2.GetPrimitiveRequest(
-            scope=self._scope(), primitive_descriptor=op.proto, hold=primitive._handle
+            scope=self._scope(),
+            primitive_descriptor=primitive.descriptor.proto,
+            hold=primitive._handle,
         )
         await self._call(self._session.stubs.primitives.GetPrimitive, request)
-        return primitive
+        return self._with_captured(primitive)
 
     @waits
-    async def has_primitive(self, descriptor: Op | Primitive) -> bool:
+    async def has_primitive(self, descriptor: Descriptor | Primitive) -> bool:
         """Says whether it is cached, and changes nothing."""
         request = primitive_pb2.HasPrimitiveRequest(
             scope=self._scope(), primitive_descriptor=_descriptor_of(descriptor).proto
         )
         return (await self._call(self._session.stubs.primitives.HasPrimitive, request)).cached
+
+    @waits
+    async def explain(self, graph: Graph | Primitive, *, measure: bool = True) -> Explanation:
+        """Plans a graph, and says what was fused and why. `measure` also times each kernel."""
+        graph = _graph_of(graph, "explain")
+        request = fusion_pb2.ExplainRequest(
+            scope=self._scope(), graph=graph.proto.graph, measure=measure
+        )
+        plan = await self._call(self._session.stubs.fusion.Explain, request)
+        return Explanation.from_proto(graph, plan)
+
+    @waits
+    async def fusion_analyses(
+        self, graph: Graph | Primitive, *, capacity: int = limits.MAX_FUSION_ANALYSES
+    ) -> FusionAnalyses[Mode]:
+        """Gives this client a fusion-analysis cache of its own for one graph."""
+        if not 0 < capacity <= limits.MAX_FUSION_ANALYSES:
+            message = f"a capacity is from 1 to {limits.MAX_FUSION_ANALYSES:,}, and not {capacity}"
+            raise InvalidArgument(message, "BAD_CAPACITY")
+        graph = _graph_of(graph, "fusion_analyses")
+        analyses = FusionAnalyses(self, self._session.new_handle(), graph)
+        request = fusion_pb2.CreateFusionAnalysesRequest(
+            scope=self._scope(),
+            graph=graph.proto.graph,
+            analyses=analyses._handle,
+            capacity=capacity,
+        )
+        await self._call(self._session.stubs.fusion.CreateFusionAnalyses, request)
+        return analyses
 
     @waits
     async def stats(self) -> ExecutorStats:
@@ -100,6 +142,14 @@ class Executor(Remote[Mode]):
         response = await self._call(self._session.stubs.executors.GetExecutorStats, request)
         return record(ExecutorStats, response.stats)
 
+    def _with_captured(self, primitive: Primitive) -> Primitive:
+        if isinstance(graph := primitive.descriptor, Graph) and graph.captured:
+            upload = self.create_stream().upload
+            primitive._captured = tuple(
+                x if type(x) is Array else upload(x) for x in graph.captured
+            )
+        return primitive
+
     def _call(self, method: Callable[..., T], request: object) -> Awaitable[T]:
         return self._session.call(method, request, self._queue)
 
@@ -109,6 +159,13 @@ class Executor(Remote[Mode]):
         return lease_pb2.Scope(lease_id=self._session.lease_id, executor_id=self.id, after=after)
 
 
-def _descriptor_of(given: Op | Primitive) -> Op:
-    check_type(given, (Op, Primitive), "a primitive's lookup")
+def _descriptor_of(given: Descriptor | Primitive) -> Descriptor:
+    check_type(given, (Op, Graph, Primitive), "a primitive's lookup")
     return given.descriptor if isinstance(given, Primitive) else given
+
+
+def _graph_of(given: Graph | Primitive, method: str) -> Graph:
+    graph = given.descriptor if isinstance(given, Primitive) else given
+    check_type(graph, Graph, method)
+    assert isinstance(graph, Graph)
+    return graph

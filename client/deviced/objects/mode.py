@@ -59,12 +59,16 @@ else:
 class Scoped(Remote[Mode]):
     """Serves `with` on the blocking client, and `async with` on the asyncio one."""
 
+    def _enter(self) -> None:
+        pass
+
     @abc.abstractmethod
     async def _leave(self, *, cleanly: bool) -> None: ...
 
     def __enter__(self) -> Self:
         if not self._session.transport.blocks:
             raise TypeError("this object comes from deviced.aio; use `async with`")
+        self._enter()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -73,6 +77,7 @@ class Scoped(Remote[Mode]):
     async def __aenter__(self) -> Self:
         if self._session.transport.blocks:
             raise TypeError("this object comes from deviced.connect; use `with`, or deviced.aio")
+        self._enter()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -93,7 +98,7 @@ class Opening(Generic[S]):
 
     async def __aenter__(self) -> S:
         self._opened = await self._open()
-        return self._opened
+        return await self._opened.__aenter__()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._opened.__aexit__(kind)

@@ -1,7 +1,7 @@
 """The server's one cache of built primitives."""
 
 from deviced.common.errors import InvalidArgument
-from deviced.common.ops import Op
+from deviced.common.graph import descriptor_from_proto
 from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.records import CacheEntry, CacheStats, record
 from deviced.session.session import Session
@@ -44,7 +44,7 @@ class PrimitiveCache(Remote[Mode]):
         """Lists the cached primitives of every executor, in the order in which they were built."""
         pages = await self._session.pages(self._stub.ListPrimitives, pb.ListPrimitivesRequest())
         return [
-            record(CacheEntry, each, descriptor=Op.from_proto(each.primitive_descriptor))
+            record(CacheEntry, each, descriptor=descriptor_from_proto(each.primitive_descriptor))
             for page in pages
             for each in page.primitives
         ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
-from deviced.common.ops import Op
+from deviced.common.graph import Descriptor
 from deviced.v1 import device_pb2
 
 T = TypeVar("T")
@@ -34,6 +34,9 @@ class DeviceDescription:
     caches: tuple[DataCache, ...]
     cuda_compute_capability: ComputeCapability
     rocm_compute_capability: str
+    clock_hz: int
+    memory_bandwidth: int
+    vector_bytes: int
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,13 @@ class CacheStats:
     misses: int
     builds: int
     evictions: int
+    disk_hits: int
 
 
 @dataclass(frozen=True)
 class CacheEntry:
     executor_id: int
-    descriptor: Op
+    descriptor: Descriptor
     digest: str
     size_bytes: int
     hits: int
@@ -118,7 +122,7 @@ class ServerInfo:
     limits: dict[str, int]
 
 
-def record(kind: type[T], message: Message, **converted: Any) -> T:
+def record(kind: type[T], message: Message, /, **converted: Any) -> T:
     """Fills a record from the message's fields of the same names, except those given."""
     plain = {name: getattr(message, name) for name in kind.__annotations__ if name not in converted}
     return kind(**plain, **converted)

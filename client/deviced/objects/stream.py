@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -9,11 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument
+from deviced.common.graph import Descriptor, Graph
 from deviced.common.ops import OPS, Op, Operand
-from deviced.common.ops.op import arrange
+from deviced.common.ops.op import arrange, op_for
 from deviced.common.spec import Spec
 from deviced.common.values import SCALAR_TYPES, Scalar
-from deviced.objects import downloads, signatures, uploads
+from deviced.habits.base import holds_device_arrays
+from deviced.objects import current, downloads, signatures, uploads
 from deviced.objects.array import Array
 from deviced.objects.event import Event
 from deviced.objects.handle import Handle, check_type
@@ -22,6 +25,8 @@ from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
 from deviced.session.promise import Promise
+from deviced.tracing import nests
+from deviced.tracing.recording import trace_call
 from deviced.v1 import error_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Cancel, Command, Copy, Upload
 
@@ -43,8 +48,8 @@ class Stream(Handle, Scoped[Mode]):
     """Runs its work in order, and concurrently with other streams.
 
     Queueing returns at once, unless some thousands of commands are waiting. The first failure stays
-    for good, and skips all later work. In a `with` block, a stream is synced and closed at the end,
-    and a sub-stream is returned.
+    for good, and skips all later work. In a `with` block it is the current stream, on which NumPy's
+    operators queue. At the end a stream is synced and closed, and a sub-stream is returned.
     """
 
     _ENDED = "closed or returned"
@@ -137,22 +142,46 @@ class Stream(Handle, Scoped[Mode]):
     @overload
     def run(self, op: str, /, *operands: Any, **attributes: Any) -> Array: ...
     @overload
-    def run(self, op: Op | Primitive, /, *operands: Any) -> Any: ...
-    def run(self, op: str | Op | Primitive, /, *operands: Any, **attributes: Any) -> Any:
-        """Queues an op, and returns its result, or a tuple of them.
+    def run(self, op: Descriptor | Primitive, /, *operands: Any) -> Any: ...
+    @overload
+    def run(self, op: Callable[..., Any], /, *operands: Any, **attributes: Any) -> Any: ...
+    def run(self, op: Any, /, *operands: Any, **attributes: Any) -> Any:
+        """Queues an op, a primitive or a NumPy function, and returns its result or results.
 
-        An operand is an Array, a Python number, or anything that `upload` takes.
+        An operand is an Array, a Python number, or anything that `upload` takes. A function is
+        traced at each call and compiled once, and gets its keyword arguments as they are.
         """
+        if isinstance(op, str):
+            if op in _REARRANGED:
+                operands = arrange(OPS[op], operands, attributes)
+            return self._queue_run(op, 0, operands, attributes)
+        if callable(op):
+            graph, leaves, returned = trace_call(op, operands, attributes)
+            results = self._queue_run(graph, 0, (*leaves, *graph.captured), {})
+            return nests.rebuild(_layouts(graph)[1], iter(results), returned)
+        check_type(op, (Op, Graph, Primitive), "run, besides an op's name or a function,")
+        if isinstance(op, Primitive):
+            descriptor, held, captured = op.descriptor, op._handle_on(self.parent), op._captured
+        else:
+            descriptor, held, captured = op, 0, op.captured if isinstance(op, Graph) else ()
+        if isinstance(descriptor, Op) and descriptor.name in _REARRANGED:
+            operands = arrange(OPS[descriptor.name], operands, attributes)
+        if attributes:
+            message = f"{descriptor.title} has its attributes already"
+            raise InvalidArgument(message, "OPERAND_MISMATCH")
+        if isinstance(descriptor, Op):
+            return self._queue_run(descriptor, held, operands, attributes)
+        of_operands, of_results = _layouts(descriptor)
+        nests.gather(of_operands, operands, leaves := [])
+        results = self._queue_run(descriptor, held, (*leaves, *captured), attributes)
+        return nests.rebuild(of_results, iter(results))
+
+    def _queue_run(
+        self, op: str | Descriptor, held: int, operands: Sequence[Any], attributes: dict[str, Any]
+    ) -> Any:
+        """Returns an op's one result, or else a tuple."""
         executor = self._executor
         stream = self._handle or self._live_handle()
-        primitive: Op | int
-        if isinstance(op, str):
-            name = op
-        else:
-            primitive, descriptor = self._reference(op)
-            name = descriptor.name
-        if name in _REARRANGED:
-            operands = arrange(OPS[name], operands, attributes)
         uploaded: list[Array] = []  # Kept until the command that names them is queued.
         described: list[Operand] = []
         inputs: list[int] = []
@@ -170,28 +199,28 @@ class Stream(Handle, Scoped[Mode]):
             inputs.append(operand._handle)
 
         if isinstance(op, str):
-            primitive = descriptor = signatures.op_for(op, described, attributes)
+            op = op_for(op, described, attributes)
         else:
-            signatures.fit(descriptor, described, scalars, attributes)
+            signatures.fit(op, described, scalars)
         if scalars:
-            signatures.check_integers(descriptor, scalars)
+            op.check_scalars(scalars)  # On the device, a bad one would fail the stream.
 
-        specs, new_handle = descriptor.plan.outputs, self._session.new_handle
-        if len(specs) == 1:
+        specs, new_handle = op.outputs, self._session.new_handle
+        if len(specs) == 1 and type(op) is Op:
             result: Any = Array(executor, new_handle(), specs[0])
             outputs = [result._handle]
         else:
-            result = tuple(Array(executor, new_handle(), spec) for spec in specs)
+            result = tuple([Array(executor, new_handle(), spec) for spec in specs])
             outputs = [each._handle for each in result]
         weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
-        self._queue.run(stream, primitive, inputs, scalars, outputs, weight)
+        self._queue.run(stream, held or op.key, inputs, scalars, outputs, weight)
         self._spend(weight)
         return result
 
     def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
         """Queues a copy of `value` to the device. The caller may change its own at once."""
-        if Array in (map(type, value) if isinstance(value, list | tuple) else [type(value)]):
-            message = "an Array is on a device already; use copy_from, or the op 'stack'"
+        if type(value) is not np.ndarray and holds_device_arrays([value]):
+            message = "an Array or a traced value is on a device already; use copy_from or np.stack"
             raise InvalidArgument(message, "BAD_ARRAY")
         host = uploads.as_host_array(value)
         array, command = self._declare(Spec(host.shape, host.dtype))
@@ -316,7 +345,11 @@ class Stream(Handle, Scoped[Mode]):
             ending.extend(stream._loans)
         return handle
 
+    def _enter(self) -> None:
+        current.enter(self)
+
     async def _leave(self, *, cleanly: bool) -> None:
+        current.leave(self)
         try:
             if cleanly and self._handle and self._lender is None:
                 await self._sync(None)
@@ -330,12 +363,6 @@ class Stream(Handle, Scoped[Mode]):
         except Error as error:
             # A stream that the server refused to make is unknown there, and its error says why.
             raise (self.error or error if error.reason == "UNKNOWN_HANDLE" else error) from None
-
-    def _reference(self, op: Op | Primitive) -> tuple[Op | int, Op]:
-        check_type(op, (Op, Primitive), "run, besides an op's name,")
-        if isinstance(op, Op):
-            return op, op
-        return op._handle_on(self._executor), op.descriptor
 
     def _declare(self, spec: Spec) -> tuple[Array, Command]:
         stream = self._live_handle()
@@ -369,6 +396,10 @@ class Stream(Handle, Scoped[Mode]):
         while (room := session.outbox.room) is not None:
             await session.transport.wait(room, _ROOM_SECONDS)
         self._queue.check_alive()
+
+
+def _layouts(graph: Graph) -> tuple[nests.Layout, nests.Layout]:
+    return nests.unpack(graph.layout, len(graph.operands), len(graph.outputs))
 
 
 def priority_number(priority: Priority) -> int:

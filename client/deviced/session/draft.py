@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 
 from deviced.common import limits
-from deviced.common.ops import Op
 from deviced.common.values import Scalar, pack_scalar
 from deviced.v1.queue_pb2 import AttachRequest
 
@@ -27,17 +26,16 @@ class Draft:
     def add_run(
         self,
         stream: int,
-        primitive: Op | int,
+        primitive: bytes | int,
         inputs: Sequence[int],
         scalars: Sequence[Scalar],
         outputs: Sequence[int],
         weight: int,
     ) -> None:
-        """`primitive` is an op, or the handle of a held primitive."""
-        key = primitive if isinstance(primitive, int) else primitive.key
-        index = self._primitives.get(key)
+        """`primitive` is an encoded descriptor, or the handle of a held primitive."""
+        index = self._primitives.get(primitive)
         if index is None:
-            index = self._primitives[key] = self._refer_to(key)
+            index = self._primitives[primitive] = self._refer_to(primitive)
         self.weight += weight
         command = self.commands.add()
         run = command.run

@@ -23,6 +23,7 @@ from deviced.v1 import (
     device_pb2_grpc,
     event_pb2_grpc,
     executor_pb2_grpc,
+    fusion_pb2_grpc,
     lease_pb2_grpc,
     primitive_pb2_grpc,
     queue_pb2_grpc,
@@ -111,6 +112,7 @@ class Stubs:
         self.devices = device_pb2_grpc.DeviceServiceStub(channel)
         self.events = event_pb2_grpc.EventServiceStub(channel)
         self.executors = executor_pb2_grpc.ExecutorServiceStub(channel)
+        self.fusion = fusion_pb2_grpc.FusionServiceStub(channel)
         self.leases = lease_pb2_grpc.LeaseServiceStub(channel)
         self.primitives = primitive_pb2_grpc.PrimitiveServiceStub(channel)
         self.queue = queue_pb2_grpc.QueueServiceStub(channel)

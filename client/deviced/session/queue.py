@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from deviced.common import limits
 from deviced.common.errors import Error
-from deviced.common.ops import Op
 from deviced.common.values import Scalar
 from deviced.session.draft import Draft
 from deviced.session.promise import Promise
@@ -47,7 +46,7 @@ class Queue:
     def run(
         self,
         stream: int,
-        primitive: Op | int,
+        primitive: bytes | int,
         inputs: Sequence[int],
         scalars: Sequence[Scalar],
         outputs: Sequence[int],

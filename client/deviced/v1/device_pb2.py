@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x65viced/v1/device.proto\x12\ndeviced.v1\"\xd6\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x02 \x01(\t\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x04\x12,\n\x08locality\x18\x04 \x01(\x0b\x32\x1a.deviced.v1.DeviceLocality\x12\x13\n\x0bincarnation\x18\x05 \x01(\x06\x12\x1c\n\x14physical_device_desc\x18\x06 \x01(\t\x12\x32\n\x0b\x64\x65scription\x18\x07 \x01(\x0b\x32\x1d.deviced.v1.DeviceDescription\"2\n\x0e\x44\x65viceLocality\x12\x12\n\nnuma_nodes\x18\x01 \x03(\r\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\"\xed\x01\n\x11\x44\x65viceDescription\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\ncore_count\x18\x03 \x01(\r\x12\x17\n\x0fvector_features\x18\x04 \x03(\t\x12%\n\x06\x63\x61\x63hes\x18\x05 \x03(\x0b\x32\x15.deviced.v1.DataCache\x12>\n\x17\x63uda_compute_capability\x18\x06 \x01(\x0b\x32\x1d.deviced.v1.ComputeCapability\x12\x1f\n\x17rocm_compute_capability\x18\x07 \x01(\t\"B\n\tDataCache\x12\r\n\x05level\x18\x01 \x01(\r\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nline_bytes\x18\x03 \x01(\r\"1\n\x11\x43omputeCapability\x12\r\n\x05major\x18\x01 \x01(\r\x12\r\n\x05minor\x18\x02 \x01(\r\"%\n\x12ListDevicesRequest\x12\x0f\n\x07pattern\x18\x01 \x01(\t\":\n\x13ListDevicesResponse\x12#\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x12.deviced.v1.Device\"#\n\x13LookupDeviceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\":\n\x14LookupDeviceResponse\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\"+\n\x14NumDeviceTypeRequest\x12\x13\n\x0b\x64\x65vice_type\x18\x01 \x01(\t\"&\n\x15NumDeviceTypeResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x14\n\x12\x44\x65\x62ugStringRequest\"#\n\x13\x44\x65\x62ugStringResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x1c\n\x1a\x44\x65viceMappingStringRequest\"+\n\x1b\x44\x65viceMappingStringResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xc0\x03\n\rDeviceService\x12N\n\x0bListDevices\x12\x1e.deviced.v1.ListDevicesRequest\x1a\x1f.deviced.v1.ListDevicesResponse\x12Q\n\x0cLookupDevice\x12\x1f.deviced.v1.LookupDeviceRequest\x1a .deviced.v1.LookupDeviceResponse\x12T\n\rNumDeviceType\x12 .deviced.v1.NumDeviceTypeRequest\x1a!.deviced.v1.NumDeviceTypeResponse\x12N\n\x0b\x44\x65\x62ugString\x12\x1e.deviced.v1.DebugStringRequest\x1a\x1f.deviced.v1.DebugStringResponse\x12\x66\n\x13\x44\x65viceMappingString\x12&.deviced.v1.DeviceMappingStringRequest\x1a\'.deviced.v1.DeviceMappingStringResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x65viced/v1/device.proto\x12\ndeviced.v1\"\xd6\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x02 \x01(\t\x12\x14\n\x0cmemory_limit\x18\x03 \x01(\x04\x12,\n\x08locality\x18\x04 \x01(\x0b\x32\x1a.deviced.v1.DeviceLocality\x12\x13\n\x0bincarnation\x18\x05 \x01(\x06\x12\x1c\n\x14physical_device_desc\x18\x06 \x01(\t\x12\x32\n\x0b\x64\x65scription\x18\x07 \x01(\x0b\x32\x1d.deviced.v1.DeviceDescription\"2\n\x0e\x44\x65viceLocality\x12\x12\n\nnuma_nodes\x18\x01 \x03(\r\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\"\xaf\x02\n\x11\x44\x65viceDescription\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\ncore_count\x18\x03 \x01(\r\x12\x17\n\x0fvector_features\x18\x04 \x03(\t\x12%\n\x06\x63\x61\x63hes\x18\x05 \x03(\x0b\x32\x15.deviced.v1.DataCache\x12>\n\x17\x63uda_compute_capability\x18\x06 \x01(\x0b\x32\x1d.deviced.v1.ComputeCapability\x12\x1f\n\x17rocm_compute_capability\x18\x07 \x01(\t\x12\x10\n\x08\x63lock_hz\x18\x08 \x01(\x04\x12\x18\n\x10memory_bandwidth\x18\t \x01(\x04\x12\x14\n\x0cvector_bytes\x18\n \x01(\r\"B\n\tDataCache\x12\r\n\x05level\x18\x01 \x01(\r\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x12\n\nline_bytes\x18\x03 \x01(\r\"1\n\x11\x43omputeCapability\x12\r\n\x05major\x18\x01 \x01(\r\x12\r\n\x05minor\x18\x02 \x01(\r\"%\n\x12ListDevicesRequest\x12\x0f\n\x07pattern\x18\x01 \x01(\t\":\n\x13ListDevicesResponse\x12#\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x12.deviced.v1.Device\"#\n\x13LookupDeviceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\":\n\x14LookupDeviceResponse\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\"+\n\x14NumDeviceTypeRequest\x12\x13\n\x0b\x64\x65vice_type\x18\x01 \x01(\t\"&\n\x15NumDeviceTypeResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x14\n\x12\x44\x65\x62ugStringRequest\"#\n\x13\x44\x65\x62ugStringResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x1c\n\x1a\x44\x65viceMappingStringRequest\"+\n\x1b\x44\x65viceMappingStringResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xc0\x03\n\rDeviceService\x12N\n\x0bListDevices\x12\x1e.deviced.v1.ListDevicesRequest\x1a\x1f.deviced.v1.ListDevicesResponse\x12Q\n\x0cLookupDevice\x12\x1f.deviced.v1.LookupDeviceRequest\x1a .deviced.v1.LookupDeviceResponse\x12T\n\rNumDeviceType\x12 .deviced.v1.NumDeviceTypeRequest\x1a!.deviced.v1.NumDeviceTypeResponse\x12N\n\x0b\x44\x65\x62ugString\x12\x1e.deviced.v1.DebugStringRequest\x1a\x1f.deviced.v1.DebugStringResponse\x12\x66\n\x13\x44\x65viceMappingString\x12&.deviced.v1.DeviceMappingStringRequest\x1a\'.deviced.v1.DeviceMappingStringResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICELOCALITY']._serialized_start=256
   _globals['_DEVICELOCALITY']._serialized_end=306
   _globals['_DEVICEDESCRIPTION']._serialized_start=309
-  _globals['_DEVICEDESCRIPTION']._serialized_end=546
-  _globals['_DATACACHE']._serialized_start=548
-  _globals['_DATACACHE']._serialized_end=614
-  _globals['_COMPUTECAPABILITY']._serialized_start=616
-  _globals['_COMPUTECAPABILITY']._serialized_end=665
-  _globals['_LISTDEVICESREQUEST']._serialized_start=667
-  _globals['_LISTDEVICESREQUEST']._serialized_end=704
-  _globals['_LISTDEVICESRESPONSE']._serialized_start=706
-  _globals['_LISTDEVICESRESPONSE']._serialized_end=764
-  _globals['_LOOKUPDEVICEREQUEST']._serialized_start=766
-  _globals['_LOOKUPDEVICEREQUEST']._serialized_end=801
-  _globals['_LOOKUPDEVICERESPONSE']._serialized_start=803
-  _globals['_LOOKUPDEVICERESPONSE']._serialized_end=861
-  _globals['_NUMDEVICETYPEREQUEST']._serialized_start=863
-  _globals['_NUMDEVICETYPEREQUEST']._serialized_end=906
-  _globals['_NUMDEVICETYPERESPONSE']._serialized_start=908
-  _globals['_NUMDEVICETYPERESPONSE']._serialized_end=946
-  _globals['_DEBUGSTRINGREQUEST']._serialized_start=948
-  _globals['_DEBUGSTRINGREQUEST']._serialized_end=968
-  _globals['_DEBUGSTRINGRESPONSE']._serialized_start=970
-  _globals['_DEBUGSTRINGRESPONSE']._serialized_end=1005
-  _globals['_DEVICEMAPPINGSTRINGREQUEST']._serialized_start=1007
-  _globals['_DEVICEMAPPINGSTRINGREQUEST']._serialized_end=1035
-  _globals['_DEVICEMAPPINGSTRINGRESPONSE']._serialized_start=1037
-  _globals['_DEVICEMAPPINGSTRINGRESPONSE']._serialized_end=1080
-  _globals['_DEVICESERVICE']._serialized_start=1083
-  _globals['_DEVICESERVICE']._serialized_end=1531
+  _globals['_DEVICEDESCRIPTION']._serialized_end=612
+  _globals['_DATACACHE']._serialized_start=614
+  _globals['_DATACACHE']._serialized_end=680
+  _globals['_COMPUTECAPABILITY']._serialized_start=682
+  _globals['_COMPUTECAPABILITY']._serialized_end=731
+  _globals['_LISTDEVICESREQUEST']._serialized_start=733
+  _globals['_LISTDEVICESREQUEST']._serialized_end=770
+  _globals['_LISTDEVICESRESPONSE']._serialized_start=772
+  _globals['_LISTDEVICESRESPONSE']._serialized_end=830
+  _globals['_LOOKUPDEVICEREQUEST']._serialized_start=832
+  _globals['_LOOKUPDEVICEREQUEST']._serialized_end=867
+  _globals['_LOOKUPDEVICERESPONSE']._serialized_start=869
+  _globals['_LOOKUPDEVICERESPONSE']._serialized_end=927
+  _globals['_NUMDEVICETYPEREQUEST']._serialized_start=929
+  _globals['_NUMDEVICETYPEREQUEST']._serialized_end=972
+  _globals['_NUMDEVICETYPERESPONSE']._serialized_start=974
+  _globals['_NUMDEVICETYPERESPONSE']._serialized_end=1012
+  _globals['_DEBUGSTRINGREQUEST']._serialized_start=1014
+  _globals['_DEBUGSTRINGREQUEST']._serialized_end=1034
+  _globals['_DEBUGSTRINGRESPONSE']._serialized_start=1036
+  _globals['_DEBUGSTRINGRESPONSE']._serialized_end=1071
+  _globals['_DEVICEMAPPINGSTRINGREQUEST']._serialized_start=1073
+  _globals['_DEVICEMAPPINGSTRINGREQUEST']._serialized_end=1101
+  _globals['_DEVICEMAPPINGSTRINGRESPONSE']._serialized_start=1103
+  _globals['_DEVICEMAPPINGSTRINGRESPONSE']._serialized_end=1146
+  _globals['_DEVICESERVICE']._serialized_start=1149
+  _globals['_DEVICESERVICE']._serialized_end=1597
 # @@protoc_insertion_point(module_scope)

@@ -103,6 +103,9 @@ class DeviceDescription(_message.Message):
     CACHES_FIELD_NUMBER: _builtins.int
     CUDA_COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
     ROCM_COMPUTE_CAPABILITY_FIELD_NUMBER: _builtins.int
+    CLOCK_HZ_FIELD_NUMBER: _builtins.int
+    MEMORY_BANDWIDTH_FIELD_NUMBER: _builtins.int
+    VECTOR_BYTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     architecture: _builtins.str
     """The instruction set, such as "x86_64"."""
@@ -110,6 +113,11 @@ class DeviceDescription(_message.Message):
     """The cores that it keeps busy, within the server's affinity and cgroup quota."""
     rocm_compute_capability: _builtins.str
     """"gfx000" off ROCm."""
+    clock_hz: _builtins.int
+    memory_bandwidth: _builtins.int
+    """Bytes read and written in a second by all its cores. On the host it is an estimate."""
+    vector_bytes: _builtins.int
+    """The bytes on which one core works with one instruction."""
     @_builtins.property
     def vector_features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Vector extensions as Linux names them, such as "avx2"."""
@@ -132,10 +140,13 @@ class DeviceDescription(_message.Message):
         caches: _abc.Iterable[Global___DataCache] | None = ...,
         cuda_compute_capability: Global___ComputeCapability | None = ...,
         rocm_compute_capability: _builtins.str = ...,
+        clock_hz: _builtins.int = ...,
+        memory_bandwidth: _builtins.int = ...,
+        vector_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cuda_compute_capability", b"cuda_compute_capability"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "core_count", b"core_count", "cuda_compute_capability", b"cuda_compute_capability", "model", b"model", "rocm_compute_capability", b"rocm_compute_capability", "vector_features", b"vector_features"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "clock_hz", b"clock_hz", "core_count", b"core_count", "cuda_compute_capability", b"cuda_compute_capability", "memory_bandwidth", b"memory_bandwidth", "model", b"model", "rocm_compute_capability", b"rocm_compute_capability", "vector_bytes", b"vector_bytes", "vector_features", b"vector_features"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DeviceDescription: _TypeAlias = DeviceDescription  # noqa: Y015

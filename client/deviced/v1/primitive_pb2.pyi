@@ -60,6 +60,8 @@ class _CacheStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheStat
     """This call built it."""
     CACHE_STATUS_HIT: _CacheStatus.ValueType  # 2
     """It was cached, or another call was building it."""
+    CACHE_STATUS_DISK: _CacheStatus.ValueType  # 3
+    """This call loaded it from the disk cache, and compiled nothing."""
 
 class CacheStatus(_CacheStatus, metaclass=_CacheStatusEnumTypeWrapper):
     """Where a primitive came from."""
@@ -69,6 +71,8 @@ CACHE_STATUS_MISS: CacheStatus.ValueType  # 1
 """This call built it."""
 CACHE_STATUS_HIT: CacheStatus.ValueType  # 2
 """It was cached, or another call was building it."""
+CACHE_STATUS_DISK: CacheStatus.ValueType  # 3
+"""This call loaded it from the disk cache, and compiled nothing."""
 Global___CacheStatus: _TypeAlias = CacheStatus  # noqa: Y015
 
 @_typing.final
@@ -78,18 +82,22 @@ class PrimitiveDescriptor(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OP_FIELD_NUMBER: _builtins.int
+    GRAPH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def op(self) -> Global___OpDescriptor: ...
+    @_builtins.property
+    def graph(self) -> Global___GraphDescriptor: ...
     def __init__(
         self,
         *,
         op: Global___OpDescriptor | None = ...,
+        graph: Global___GraphDescriptor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "op", b"op"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kind", b"kind", "op", b"op"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "op", b"op"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kind", b"kind", "op", b"op"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op", "graph"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -143,6 +151,141 @@ class OpDescriptor(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___OpDescriptor: _TypeAlias = OpDescriptor  # noqa: Y015
+
+@_typing.final
+class GraphDescriptor(_message.Message):
+    """Ops that run as one command, fused into a few kernels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    layout: _builtins.str
+    """How the Python client nests operands and results. The server does not read it."""
+    @_builtins.property
+    def instructions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Instruction]:
+        """An instruction's id is its index here. Its operands come before it."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The instructions that give the results, which are arrays."""
+
+    def __init__(
+        self,
+        *,
+        instructions: _abc.Iterable[Global___Instruction] | None = ...,
+        outputs: _abc.Iterable[_builtins.int] | None = ...,
+        layout: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instructions", b"instructions", "layout", b"layout", "outputs", b"outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GraphDescriptor: _TypeAlias = GraphDescriptor  # noqa: Y015
+
+@_typing.final
+class Instruction(_message.Message):
+    """One value of a graph."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Attribute: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Attribute | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+    PARAMETER_FIELD_NUMBER: _builtins.int
+    LITERAL_FIELD_NUMBER: _builtins.int
+    CONSTANT_FIELD_NUMBER: _builtins.int
+    OP_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
+    PICK_FIELD_NUMBER: _builtins.int
+    OPERANDS_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    op: _builtins.str
+    """A built-in op. The server works out the shape and type of its result."""
+    arithmetic: _builtins.str
+    """Python's arithmetic on scalars, which gives a scalar: "add", "sub", "mul", "truediv",
+    "floordiv", "mod", "pow", "neg" or "abs".
+    """
+    pick: _builtins.int
+    """One of the results of an op that has several."""
+    @_builtins.property
+    def parameter(self) -> Global___Operand:
+        """The graph's next operand."""
+
+    @_builtins.property
+    def literal(self) -> Global___Scalar:
+        """A fixed number, typed as a scalar operand is."""
+
+    @_builtins.property
+    def constant(self) -> Global___Constant: ...
+    @_builtins.property
+    def operands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def attributes(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]:
+        """An op's keyword arguments."""
+
+    def __init__(
+        self,
+        *,
+        parameter: Global___Operand | None = ...,
+        literal: Global___Scalar | None = ...,
+        constant: Global___Constant | None = ...,
+        op: _builtins.str = ...,
+        arithmetic: _builtins.str = ...,
+        pick: _builtins.int = ...,
+        operands: _abc.Iterable[_builtins.int] | None = ...,
+        attributes: _abc.Mapping[_builtins.str, Global___Attribute] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "constant", b"constant", "kind", b"kind", "literal", b"literal", "op", b"op", "parameter", b"parameter", "pick", b"pick"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "attributes", b"attributes", "constant", b"constant", "kind", b"kind", "literal", b"literal", "op", b"op", "operands", b"operands", "parameter", b"parameter", "pick", b"pick"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["parameter", "literal", "constant", "op", "arithmetic", "pick"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Instruction: _TypeAlias = Instruction  # noqa: Y015
+
+@_typing.final
+class Constant(_message.Message):
+    """A fixed array."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    @_builtins.property
+    def spec(self) -> _array_pb2.ArraySpec: ...
+    def __init__(
+        self,
+        *,
+        spec: _array_pb2.ArraySpec | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Constant: _TypeAlias = Constant  # noqa: Y015
 
 @_typing.final
 class Operand(_message.Message):
@@ -379,6 +522,7 @@ class PrimitiveCacheStats(_message.Message):
     MISSES_FIELD_NUMBER: _builtins.int
     BUILDS_FIELD_NUMBER: _builtins.int
     EVICTIONS_FIELD_NUMBER: _builtins.int
+    DISK_HITS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     capacity: _builtins.int
     """The most entries. 0 turns the cache off."""
@@ -388,9 +532,11 @@ class PrimitiveCacheStats(_message.Message):
     """A batch looks up each of its descriptors once, however many of its commands run it."""
     misses: _builtins.int
     builds: _builtins.int
-    """The misses whose build succeeded."""
+    """The misses that ended in a successful build."""
     evictions: _builtins.int
     """The entries dropped to keep the bounds, or by ClearPrimitiveCache."""
+    disk_hits: _builtins.int
+    """The misses that the disk cache served."""
     def __init__(
         self,
         *,
@@ -402,8 +548,9 @@ class PrimitiveCacheStats(_message.Message):
         misses: _builtins.int = ...,
         builds: _builtins.int = ...,
         evictions: _builtins.int = ...,
+        disk_hits: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "byte_capacity", b"byte_capacity", "bytes", b"bytes", "capacity", b"capacity", "evictions", b"evictions", "hits", b"hits", "misses", b"misses", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "byte_capacity", b"byte_capacity", "bytes", b"bytes", "capacity", b"capacity", "disk_hits", b"disk_hits", "evictions", b"evictions", "hits", b"hits", "misses", b"misses", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___PrimitiveCacheStats: _TypeAlias = PrimitiveCacheStats  # noqa: Y015

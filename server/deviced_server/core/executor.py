@@ -23,13 +23,14 @@ class Executor:
         build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor.SerializeToString())
         built = (await self.link.ask(link_pb2.Call(build=build))).built
         self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
+        # The server holds the descriptor twice: here, and as the cache's key.
         info = primitive_pb2.Primitive(
             executor_id=self.id,
             primitive_descriptor=descriptor,
             outputs=built.outputs,
-            size_bytes=built.size_bytes,
+            size_bytes=built.size_bytes + 2 * len(build.primitive_descriptor),
         )
-        return Primitive(info, pin)
+        return Primitive(info, pin, built.from_disk)
 
     def pin_failure(self, error: Error) -> Pin:
         """Returns a stand-in for a primitive, which fails the commands that run it."""

@@ -25,6 +25,7 @@ class Primitive:
 
     info: pb.Primitive
     pin: Pin
+    from_disk: bool = False
     serial: int = field(default_factory=_serials.__next__)
     hits: int = 0
 
@@ -67,13 +68,14 @@ class PrimitiveCache:
         async def build() -> Primitive:
             primitive = await executor.build(descriptor)
             primitive.info.digest = hashlib.sha256(key[1]).hexdigest()
-            self._stats.builds += 1
+            self._stats.disk_hits += primitive.from_disk
+            self._stats.builds += not primitive.from_disk
             self._store(key, primitive)
             return primitive
 
         self._stats.misses += 1
-        building = self._builds.run(key, build) if self._stats.capacity else build()
-        return await building, pb.CACHE_STATUS_MISS
+        built = await (self._builds.run(key, build) if self._stats.capacity else build())
+        return built, pb.CACHE_STATUS_DISK if built.from_disk else pb.CACHE_STATUS_MISS
 
     def find(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
         """Returns a cached primitive, as a hit, without waiting."""
@@ -141,5 +143,8 @@ def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
     descriptor.DiscardUnknownFields()
     # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
     canonical = descriptor.SerializeToString(deterministic=True)
-    limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)
+    if len(canonical) > limits.MAX_DESCRIPTOR_BYTES:
+        if not descriptor.HasField("graph"):
+            limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)
+        limits.check_count("bytes in a graph", len(canonical), limits.MAX_GRAPH_BYTES)
     return executor.id, canonical

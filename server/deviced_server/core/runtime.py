@@ -17,7 +17,7 @@ from deviced_server.core.leases import Leases
 from deviced_server.core.primitive_cache import PrimitiveCache
 from deviced_server.core.tenancy import Tenancy
 from deviced_server.executor.link import Link
-from deviced_server.executor.link_pb2 import Reply, Stats
+from deviced_server.executor.link_pb2 import Open, Reply, Stats
 
 log = logging.getLogger("deviced")
 
@@ -27,12 +27,16 @@ _QUIET_SECONDS = 0.5
 
 
 class Runtime:
-    def __init__(self, job: str, devices: DeviceManager, primitives: PrimitiveCache) -> None:
+    def __init__(
+        self, job: str, devices: DeviceManager, primitives: PrimitiveCache, options: Open
+    ) -> None:
+        """`options` are those of every executor."""
         self.devices = devices
         self.primitives = primitives
         self.executors: ExecutorCache[Executor] = ExecutorCache()
         self.leases = Leases()
         self._job = job
+        self._options = options
         self._by_id: dict[int, Executor] = {}
         self._losses: dict[int, error_pb2.Error] = {}
         # A random start, so that an id kept from an earlier server names nothing here.
@@ -97,7 +101,9 @@ class Runtime:
         )
 
     async def _open(self, device: device_pb2.Device) -> Executor:
-        link = await Link.open(device)
+        opening = Open(device=device)
+        opening.MergeFrom(self._options)
+        link = await Link.open(opening)
         link.check_alive()
         self._ids_given = range(self._ids_given.start, self._ids_given.stop + 1)
         executor = Executor(self._ids_given[-1], device, link, self._job)

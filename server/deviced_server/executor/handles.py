@@ -4,11 +4,23 @@ from typing import TypeVar
 
 from deviced.common import limits
 from deviced.common.errors import Error, InvalidArgument, NotFound
+from deviced.v1.fusion_pb2 import FusionAnalysis
+from deviced_server.executor.memory import Allocation
 from deviced_server.executor.sharing import Region
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Array, Event
+from deviced_server.fusion.analysis_cache import AnalysisCache
 
-Named = Array | Event | Region | Stream
+
+class Analyses:
+    """A lease's own fusion-analysis cache."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self.cache: AnalysisCache[FusionAnalysis] | None = None  # Until its graph has been read.
+
+
+Named = Analyses | Array | Event | Region | Stream
 T = TypeVar("T", bound=Named)
 
 
@@ -18,6 +30,11 @@ class Handles(dict[int, Named]):
         if type(found) is not kind:
             raise self.miss(handle, kind.__name__.lower())
         return found
+
+    def analyses(self, handle: int) -> AnalysisCache[FusionAnalysis]:
+        if (cache := self.find(handle, Analyses).cache) is None:
+            raise NotFound(f"analyses {handle} are still being made", "UNKNOWN_HANDLE")
+        return cache
 
     def miss(self, handle: int, expected: str) -> Error:
         """Says why `handle` does not stand for what was expected."""

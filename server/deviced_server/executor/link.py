@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Self
 
 from deviced.common.errors import DeviceLost, Error, ResourceExhausted, Unavailable
-from deviced.v1 import device_pb2, error_pb2
+from deviced.v1 import error_pb2
 from deviced_server.executor.chunk_mover import ChunkMover
 from deviced_server.executor.frames import HEADER, PLAIN, frame
-from deviced_server.executor.link_pb2 import Call, Reply
+from deviced_server.executor.link_pb2 import Call, Open, Reply
 from deviced_server.executor.process import describe_exit, spawn_executor
 from deviced_server.executor.replies import OnReply, PendingReply
 from deviced_server.executor.staging import map_slots, new_staging
@@ -58,8 +58,9 @@ class Link(asyncio.Protocol):
         self._reaped = asyncio.Event()
 
     @classmethod
-    async def open(cls, device: device_pb2.Device) -> Self:
+    async def open(cls, opening: Open) -> Self:
         """Starts an executor process, and waits until it has opened the device."""
+        device = opening.device
         try:
             # A socket for each direction: on a shared one, reading a reply would wake the
             # executor for nothing. A third passes memfds, which asyncio's transports cannot.
@@ -76,7 +77,7 @@ class Link(asyncio.Protocol):
             await link._loop.create_unix_connection(lambda: link, sock=replies)
             timer = link._loop.call_later(_OPENING_SECONDS, link._lose, "took too long to start")
             try:
-                await link.ask(Call(open=device))
+                await link.ask(Call(open=opening))
             finally:
                 timer.cancel()
         except (OSError, DeviceLost) as failure:

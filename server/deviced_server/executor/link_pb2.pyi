@@ -11,6 +11,7 @@ from deviced.v1 import device_pb2 as _device_pb2
 from deviced.v1 import error_pb2 as _error_pb2
 from deviced.v1 import event_pb2 as _event_pb2
 from deviced.v1 import executor_pb2 as _executor_pb2
+from deviced.v1 import fusion_pb2 as _fusion_pb2
 from deviced.v1 import queue_pb2 as _queue_pb2
 from deviced.v1 import stream_pb2 as _stream_pb2
 from google.protobuf import descriptor as _descriptor
@@ -56,6 +57,12 @@ class Call(_message.Message):
     NEW_REGION_FIELD_NUMBER: _builtins.int
     SHARE_ARRAY_FIELD_NUMBER: _builtins.int
     PROTECT_ARRAY_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
+    NEW_ANALYSES_FIELD_NUMBER: _builtins.int
+    GET_ANALYSIS_FIELD_NUMBER: _builtins.int
+    INVALIDATE_ANALYSIS_FIELD_NUMBER: _builtins.int
+    CLEAR_ANALYSES_FIELD_NUMBER: _builtins.int
+    GET_ANALYSES_STATS_FIELD_NUMBER: _builtins.int
     unpin: _builtins.int
     get_stream: _builtins.int
     close_stream: _builtins.int
@@ -66,8 +73,10 @@ class Call(_message.Message):
     """Replies with a sealed memfd that holds this pinned array."""
     protect_array: _builtins.int
     """Replies once no client can write to this pinned array."""
+    clear_analyses: _builtins.int
+    get_analyses_stats: _builtins.int
     @_builtins.property
-    def open(self) -> _device_pb2.Device: ...
+    def open(self) -> Global___Open: ...
     @_builtins.property
     def build(self) -> Global___Build: ...
     @_builtins.property
@@ -106,10 +115,18 @@ class Call(_message.Message):
     def new_region(self) -> Global___NewRegion:
         """Replies with the region's memfd."""
 
+    @_builtins.property
+    def explain(self) -> Global___Explain: ...
+    @_builtins.property
+    def new_analyses(self) -> Global___NewAnalyses: ...
+    @_builtins.property
+    def get_analysis(self) -> Global___AnalysisKey: ...
+    @_builtins.property
+    def invalidate_analysis(self) -> Global___AnalysisKey: ...
     def __init__(
         self,
         *,
-        open: _device_pb2.Device | None = ...,
+        open: Global___Open | None = ...,
         build: Global___Build | None = ...,
         pin_failure: Global___PinnedFailure | None = ...,
         pin_array: Global___Binding | None = ...,
@@ -128,16 +145,110 @@ class Call(_message.Message):
         new_region: Global___NewRegion | None = ...,
         share_array: _builtins.int = ...,
         protect_array: _builtins.int = ...,
+        explain: Global___Explain | None = ...,
+        new_analyses: Global___NewAnalyses | None = ...,
+        get_analysis: Global___AnalysisKey | None = ...,
+        invalidate_analysis: Global___AnalysisKey | None = ...,
+        clear_analyses: _builtins.int = ...,
+        get_analyses_stats: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "kind", b"kind", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease", "new_region", "share_array", "protect_array"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease", "new_region", "share_array", "protect_array", "explain", "new_analyses", "get_analysis", "invalidate_analysis", "clear_analyses", "get_analyses_stats"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Open(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    CACHE_DIRECTORY_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    cache_directory: _builtins.bytes
+    cache_bytes: _builtins.int
+    @_builtins.property
+    def device(self) -> _device_pb2.Device: ...
+    def __init__(
+        self,
+        *,
+        device: _device_pb2.Device | None = ...,
+        cache_directory: _builtins.bytes = ...,
+        cache_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "cache_directory", b"cache_directory", "device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Explain(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
+    graph: _builtins.bytes
+    measure: _builtins.bool
+    def __init__(
+        self,
+        *,
+        graph: _builtins.bytes = ...,
+        measure: _builtins.bool = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "measure", b"measure"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Explain: _TypeAlias = Explain  # noqa: Y015
+
+@_typing.final
+class NewAnalyses(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    GRAPH_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    graph: _builtins.bytes
+    capacity: _builtins.int
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        graph: _builtins.bytes = ...,
+        capacity: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "graph", b"graph", "handle", b"handle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___NewAnalyses: _TypeAlias = NewAnalyses  # noqa: Y015
+
+@_typing.final
+class AnalysisKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    @_builtins.property
+    def instructions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """An instruction, or a producer and a consumer."""
+
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        instructions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "instructions", b"instructions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___AnalysisKey: _TypeAlias = AnalysisKey  # noqa: Y015
 
 @_typing.final
 class Build(_message.Message):
@@ -303,6 +414,9 @@ class Reply(_message.Message):
     NOTICE_FIELD_NUMBER: _builtins.int
     CONGESTED_FIELD_NUMBER: _builtins.int
     HAS_MEMFD_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
+    ANALYSIS_FIELD_NUMBER: _builtins.int
+    ANALYSES_STATS_FIELD_NUMBER: _builtins.int
     congested: _builtins.bool
     """Whether the client's backlog is full."""
     has_memfd: _builtins.bool
@@ -323,6 +437,12 @@ class Reply(_message.Message):
     def stats(self) -> Global___Stats: ...
     @_builtins.property
     def notice(self) -> _queue_pb2.Notice: ...
+    @_builtins.property
+    def explanation(self) -> _fusion_pb2.ExplainResponse: ...
+    @_builtins.property
+    def analysis(self) -> _fusion_pb2.FusionAnalysis: ...
+    @_builtins.property
+    def analyses_stats(self) -> _fusion_pb2.FusionAnalysesStats: ...
     def __init__(
         self,
         *,
@@ -336,12 +456,15 @@ class Reply(_message.Message):
         notice: _queue_pb2.Notice | None = ...,
         congested: _builtins.bool = ...,
         has_memfd: _builtins.bool = ...,
+        explanation: _fusion_pb2.ExplainResponse | None = ...,
+        analysis: _fusion_pb2.FusionAnalysis | None = ...,
+        analyses_stats: _fusion_pb2.FusionAnalysesStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested", "has_memfd"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested", "has_memfd", "explanation", "analysis", "analyses_stats"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -353,7 +476,9 @@ class Built(_message.Message):
 
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    FROM_DISK_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
+    from_disk: _builtins.bool
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_array_pb2.ArraySpec]: ...
     def __init__(
@@ -361,8 +486,9 @@ class Built(_message.Message):
         *,
         outputs: _abc.Iterable[_array_pb2.ArraySpec] | None = ...,
         size_bytes: _builtins.int = ...,
+        from_disk: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "outputs", b"outputs", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Built: _TypeAlias = Built  # noqa: Y015

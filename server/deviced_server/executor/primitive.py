@@ -1,35 +1,35 @@
 """A built primitive, and the check of each run's operands against it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.limits import COMMAND_WEIGHT, OPERAND_WEIGHT
-from deviced.common.ops import Op
+from deviced.common.ops import Operand
 from deviced.common.ops.op import spell_operand
 from deviced.common.spec import Spec
 from deviced.common.values import unpack_scalar
 from deviced.v1 import primitive_pb2
 from deviced.v1.queue_pb2 import Run
-from deviced_server.backends.driver import Driver
+from deviced_server.backends.driver import Kernel
 from deviced_server.executor.handles import Handles
 from deviced_server.executor.work import Array, Launch
 
-# An op has no native code. These cover its Python objects here and in the server.
+# These cover its Python objects here and in the server.
 _FIXED_BYTES = 4096
 _BYTES_PER_OPERAND = 512
 
 
 class Primitive:
-    def __init__(self, descriptor: primitive_pb2.PrimitiveDescriptor, driver: Driver) -> None:
-        op = Op.from_proto(descriptor)
-        self.kernel = driver.compile(op)
-        self.size_bytes = _FIXED_BYTES + _BYTES_PER_OPERAND * len(op.operands)
-        self._name = op.name
-        self._operands = op.operands
-        self._array_specs = [each for each in op.operands if isinstance(each, Spec)]
-        self._scalar_slots = [slot for slot in enumerate(op.operands) if type(slot[1]) is not Spec]
-        self._weight = COMMAND_WEIGHT + OPERAND_WEIGHT * len(op.operands)
+    def __init__(self, name: str, operands: tuple[Operand, ...], kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.new_launch: Callable[..., Launch] = Launch
+        self.size_bytes = _FIXED_BYTES + _BYTES_PER_OPERAND * len(operands)
+        self._name = name
+        self._operands = operands
+        self._array_specs = [each for each in operands if isinstance(each, Spec)]
+        self._scalar_slots = [slot for slot in enumerate(operands) if type(slot[1]) is not Spec]
+        self._weight = COMMAND_WEIGHT + OPERAND_WEIGHT * len(operands)
 
     def launch(self, run: Run, handles: Handles) -> Launch:
         """This runs for every op, so it keeps to plain loops and leaves diagnosis to a miss."""
@@ -53,7 +53,7 @@ class Primitive:
         results = []
         for spec in self.kernel.outputs:
             results.append(Array(spec))
-        return Launch(self.kernel, arrays, arguments, results, self._weight)
+        return self.new_launch(self.kernel, arrays, arguments, results, self._weight)
 
     def _mismatch(self, arrays: list[Array], scalars: Sequence[primitive_pb2.Scalar]) -> Error:
         for array in arrays:

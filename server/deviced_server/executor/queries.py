@@ -73,7 +73,7 @@ def _readable(tenant: Tenant, handle: int, max_bytes: int) -> Array:
 
 def _awaitable(tenant: Tenant, handle: int) -> Outcome:
     named = tenant.handles.get(handle)
-    if named is None or isinstance(named, Region):
+    if not isinstance(named, Stream | Outcome):
         raise tenant.handles.miss(handle, "stream, event or array")
     return tenant.record(named) if isinstance(named, Stream) else named
 

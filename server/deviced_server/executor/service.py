@@ -4,15 +4,18 @@ import contextlib
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from deviced.common import limits
 from deviced.common.errors import ResourceExhausted
-from deviced.v1 import device_pb2, event_pb2, executor_pb2, primitive_pb2, stream_pb2
+from deviced.common.ops import Op
+from deviced.v1 import event_pb2, executor_pb2, primitive_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
 from deviced_server.executor.frames import ATTACHED_BATCH, PLAIN
+from deviced_server.executor.graph_service import GraphService
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.port import Caller, Port
@@ -31,7 +34,8 @@ _FEW_COMMANDS = 16
 class Service:
     """Each kind of Call has a method of its name. It returns the reply, or posts it when due."""
 
-    def __init__(self, port: Port, driver: Driver, device: device_pb2.Device) -> None:
+    def __init__(self, port: Port, driver: Driver, opening: pb.Open) -> None:
+        device = opening.device
         self._port = port
         self._driver = driver
         self._description = device.description
@@ -39,6 +43,7 @@ class Service:
         self._scheduler = Scheduler(self._pool, driver.concurrency, port.flush)
         self._copier = Copier(self._scheduler, self._pool)
         self._queries = Queries(port, self._scheduler, self._copier)
+        self._graphs = GraphService(port, self._scheduler, self._pool, driver, opening)
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
         self._tenants: dict[int, Tenant] = {}
         self._pins: dict[int, Any] = {}
@@ -97,9 +102,16 @@ class Service:
 
     # Pins
 
-    def _build(self, caller: Caller, build: pb.Build) -> Reply:
+    def _build(self, caller: Caller, build: pb.Build) -> Reply | None:
         descriptor = primitive_pb2.PrimitiveDescriptor.FromString(build.primitive_descriptor)
-        primitive = self._pins[build.pin] = Primitive(descriptor, self._driver)
+        if descriptor.HasField("graph"):
+            self._graphs.build(caller, descriptor.graph, partial(self._keep, build.pin))
+            return None
+        op = Op.from_proto(descriptor)
+        return self._keep(build.pin, Primitive(op.name, op.operands, self._driver.compile(op)))
+
+    def _keep(self, pin: int, primitive: Primitive) -> Reply:
+        self._pins[pin] = primitive
         outputs = [spec.to_proto() for spec in primitive.kernel.outputs]
         return Reply(built=pb.Built(outputs=outputs, size_bytes=primitive.size_bytes))
 
@@ -215,6 +227,29 @@ class Service:
             rocm_compute_capability=self._description.rocm_compute_capability,
         )
         return Reply(stream=state)
+
+    # Fusion
+
+    def _explain(self, caller: Caller, wanted: pb.Explain) -> None:
+        self._graphs.explain(caller, self._tenant(caller.client), wanted)
+
+    def _new_analyses(self, caller: Caller, wanted: pb.NewAnalyses) -> None:
+        self._graphs.new_analyses(caller, self._tenant(caller.client), wanted)
+
+    def _get_analysis(self, caller: Caller, key: pb.AnalysisKey) -> Reply:
+        cache = self._tenant(caller.client).handles.analyses(key.handle)
+        return Reply(analysis=cache.get(*key.instructions))
+
+    def _invalidate_analysis(self, caller: Caller, key: pb.AnalysisKey) -> Reply:
+        self._tenant(caller.client).handles.analyses(key.handle).invalidate(*key.instructions)
+        return Reply()
+
+    def _clear_analyses(self, caller: Caller, handle: int) -> Reply:
+        self._tenant(caller.client).handles.analyses(handle).clear()
+        return Reply()
+
+    def _get_analyses_stats(self, caller: Caller, handle: int) -> Reply:
+        return Reply(analyses_stats=self._tenant(caller.client).handles.analyses(handle).stats())
 
     # Statistics
 

@@ -19,8 +19,7 @@ from deviced_server.executor.work import Array, Event, Failure, Launch
 def inline_upload(spec: array_pb2.ArraySpec, data: bytes) -> Launch:
     kernel = _copier(spec.SerializeToString())
     (result,) = kernel.outputs
-    if len(data) != result.nbytes:
-        raise _wrong_size(result, len(data))
+    result.check_byte_count(len(data))
     return Launch(kernel, (), (data,), (Array(result),), COMMAND_WEIGHT + len(data))
 
 
@@ -64,14 +63,11 @@ class ChunkedUpload:
         """Hands the bytes to `arrived`, only if they have covered the block's old contents."""
         if self.staged.error is not None:
             return self.staged.error
-        if not self.staged.done or self._received != self.staged.spec.nbytes:
-            return _wrong_size(self.staged.spec, self._received).to_proto()
+        try:
+            self.staged.spec.check_byte_count(self._received)
+            if not self.staged.done:
+                raise InvalidArgument("the upload ended before its turn", "WRONG_BYTE_COUNT")
+        except Error as error:
+            return error.to_proto()
         self.arrived.data, self.arrived.allocation = self.staged.data, self.staged.allocation
         return None
-
-
-def _wrong_size(spec: Spec, nbytes: int) -> Error:
-    return InvalidArgument(
-        f"an array of {spec} has {spec.nbytes:,} bytes, and the upload has {nbytes:,}",
-        "WRONG_BYTE_COUNT",
-    )

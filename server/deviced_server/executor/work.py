@@ -53,6 +53,16 @@ class Array(Outcome):
         self.waiters = ()
         self.spec = spec
 
+    def allocate(self, pool: MemoryPool) -> None:
+        """Takes memory that holds old data, which its producer must cover."""
+        shape, dtype, nbytes = self.spec
+        if nbytes < MIN_POOLED_BYTES:
+            self.allocation = pool.claim(nbytes)
+            self.data = np.empty(shape, dtype)
+        else:
+            self.allocation = pool.take(nbytes)
+            self.data = np.ndarray(shape, dtype, self.allocation.memory())
+
     def as_bytes(self) -> memoryview:
         return bytes_of(self.data).data
 
@@ -90,26 +100,23 @@ class Launch:
 
     def take_memory(self, pool: MemoryPool) -> None:
         """Takes all that the run needs, or raises and holds nothing."""
-        kernel = self.kernel
-        placement = kernel.placement
         try:
-            if kernel.scratch_bytes:
-                self._scratch = pool.claim(kernel.scratch_bytes)
-            for result in self.results:
-                shape, dtype, nbytes = result.spec
-                if placement is _VIEW:
-                    result.allocation = self.needs[0].allocation
-                elif placement is not _OUT:
-                    result.allocation = pool.claim(nbytes)
-                elif nbytes < MIN_POOLED_BYTES:
-                    result.allocation = pool.claim(nbytes)
-                    result.data = np.empty(shape, dtype)
-                else:
-                    result.allocation = pool.take(nbytes)
-                    result.data = np.ndarray(shape, dtype, result.allocation.memory())
+            self._take_memory(pool)
         except (ResourceExhausted, MemoryError):
             self.drop_memory()
             raise
+
+    def _take_memory(self, pool: MemoryPool) -> None:
+        kernel = self.kernel
+        if kernel.scratch_bytes:
+            self._scratch = pool.claim(kernel.scratch_bytes)
+        for result in self.results:
+            if kernel.placement is _OUT:
+                result.allocate(pool)
+            elif kernel.placement is _VIEW:
+                result.allocation = self.needs[0].allocation
+            else:
+                result.allocation = pool.claim(result.spec.nbytes)
 
     def drop_memory(self) -> None:
         for holder, name in [(self, "_scratch")] + [
@@ -120,27 +127,27 @@ class Launch:
 
     def run(self) -> Failure | None:
         """Computes the results. It needs no lock, as nothing else sees them until they are done."""
-        kernel, results, arguments = self.kernel, self.results, []
+        arguments = []
         for each in self.arguments:
             arguments.append(each.data if type(each) is Array else each)
         try:
-            if kernel.placement is _OUT:
-                out = results[0].data if len(results) == 1 else tuple([r.data for r in results])
-                kernel.compute(*arguments, out=out)
-            elif kernel.placement is _VIEW:
-                results[0].data = kernel.compute(*arguments)
-            else:
-                made = kernel.compute(*arguments)
-                for result, data in zip(
-                    results, [made] if len(results) == 1 else made, strict=True
-                ):
-                    # It must own its data: a view would keep all of an operand's memory.
-                    result.data = np.require(data, result.spec.dtype, ["C", "O"])
+            self._compute(arguments)
         except (ValueError, OverflowError) as misfit:
             return InvalidArgument(f"an op refused its operands: {misfit}", "BAD_OP").to_proto()
         except Exception as exception:
             return describe_failure(exception)
         return None
+
+    def _compute(self, arguments: list[Any]) -> None:
+        kernel, results = self.kernel, self.results
+        if kernel.placement is _OUT:
+            out = results[0].data if len(results) == 1 else tuple([r.data for r in results])
+            kernel.compute(*arguments, out=out)
+        elif kernel.placement is _VIEW:
+            results[0].data = kernel.compute(*arguments)
+        else:
+            for result, data in zip(results, kernel.make(*arguments), strict=True):
+                result.data = data
 
 
 Task = Launch | Marker

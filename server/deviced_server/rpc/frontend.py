@@ -16,6 +16,7 @@ from deviced_server.rpc.auth import TokenGuard
 from deviced_server.rpc.containers import ContainerService
 from deviced_server.rpc.devices import DeviceService
 from deviced_server.rpc.executors import ExecutorService
+from deviced_server.rpc.fusion import FusionService
 from deviced_server.rpc.handlers import service_handler
 from deviced_server.rpc.lane import Lane
 from deviced_server.rpc.leases import LeaseService
@@ -47,6 +48,7 @@ class Frontend:
             ExecutorService(runtime),
             LeaseService(runtime, settings.lane),
             PrimitiveService(runtime),
+            FusionService(runtime),
             StreamService(runtime),
             EventService(runtime),
             self._queue,

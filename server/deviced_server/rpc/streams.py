@@ -3,29 +3,11 @@
 from deviced.v1 import event_pb2, lease_pb2
 from deviced.v1 import stream_pb2 as pb
 from deviced.v1.queue_pb2 import Batch, Cancel, Command, NewStream, Query
-from deviced_server.core.runtime import Runtime
-from deviced_server.executor.frames import CONFIRMED_BATCH
-from deviced_server.executor.link_pb2 import Call, Loan, Reply
-from deviced_server.executor.replies import PendingReply
+from deviced_server.executor.link_pb2 import Call, Loan
+from deviced_server.rpc.forwarder import Forwarder
 
 
-class _Forwarder:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    async def _ask(self, scope: lease_pb2.Scope, call: Call) -> Reply:
-        async with self._runtime.tenancy(scope) as tenancy:
-            return await tenancy.ask(call)
-
-    async def _submit(self, scope: lease_pb2.Scope, batch: Batch) -> Reply:
-        async with self._runtime.tenancy(scope) as tenancy:
-            tenancy.send_batch(
-                batch.SerializeToString(), [], CONFIRMED_BATCH, pending := PendingReply()
-            )
-            return await pending
-
-
-class StreamService(_Forwarder):
+class StreamService(Forwarder):
     async def CreateStream(self, request: pb.CreateStreamRequest) -> pb.CreateStreamResponse:
         settings = NewStream(name=request.name, priority=request.priority)
         await self._command(request.scope, Command(stream=request.stream, create=settings))
@@ -74,7 +56,7 @@ class StreamService(_Forwarder):
         return stream
 
 
-class EventService(_Forwarder):
+class EventService(Forwarder):
     async def GetEvent(self, request: event_pb2.GetEventRequest) -> event_pb2.GetEventResponse:
         return (await self._ask(request.scope, Call(get_event=request.event))).event
 

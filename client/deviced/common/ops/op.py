@@ -1,7 +1,8 @@
 """A built-in op applied to operands of known specs: the descriptor of a primitive."""
 
 import difflib
-from collections.abc import Sequence
+import pickle
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,9 @@ from deviced.v1 import primitive_pb2 as pb
 # What planners, and NumPy within them, raise for operands or attributes that do not fit.
 _MISFITS = (TypeError, ValueError, IndexError, ArithmeticError)
 _PYTHON_TYPES = {number: kind for kind, number in values.SCALAR_TYPES.items()}
+_MOST_REMEMBERED = 4096
+
+_remembered: "dict[tuple[Any, ...], Op]" = {}
 
 
 class Op:
@@ -29,7 +33,7 @@ class Op:
         operands = arrange(definition, operands, attributes)
         limits.check_count("operands", len(operands), limits.MAX_OPERANDS)
         self.name = name
-        self.operands = tuple(map(_describe, operands))
+        self.operands = tuple(map(describe_operand, operands))
         try:
             definition.signature.bind(*self.operands, **attributes)
             if not definition.takes_scalars and not all(type(x) is Spec for x in self.operands):
@@ -42,12 +46,14 @@ class Op:
             call = _spell(name, self.operands, attributes)
             hint = _keywords_hint(definition) if isinstance(misfit, TypeError) else ""
             raise InvalidArgument(f"{call}: {str(misfit).strip()}{hint}", "BAD_OP") from None
+        self.outputs = self.plan.outputs
         self.key = self.proto.SerializeToString(deterministic=True)
         limits.check_count("bytes in a descriptor", len(self.key), limits.MAX_DESCRIPTOR_BYTES)
 
     @property
-    def outputs(self) -> tuple[Spec, ...]:
-        return self.plan.outputs
+    def title(self) -> str:
+        """The descriptor in one line."""
+        return str(self)
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -59,6 +65,9 @@ class Op:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_for, (self.name, self.operands, self.plan.attributes)
+
     def __str__(self) -> str:
         return _spell(self.name, self.operands, self.plan.attributes)
 
@@ -67,6 +76,13 @@ class Op:
 
     def check_scalars(self, scalars: Sequence[values.Scalar]) -> None:
         """Refuses values that NumPy would, such as 300 beside an int8 array."""
+        for scalar in scalars:
+            if type(scalar) is int and not 0 <= scalar <= 127:  # Every type holds these.
+                values.check_width(self, scalars)
+                return self._try_scalars(scalars)
+        return None
+
+    def _try_scalars(self, scalars: Sequence[values.Scalar]) -> None:
         is_untyped = "dtype" not in self.plan.attributes and Spec not in map(type, self.operands)
         if is_untyped and any(type(each) is int and each >= 1 << 63 for each in scalars):
             message = f"{self}: with no array beside it, an integer must fit int64"
@@ -84,11 +100,7 @@ class Op:
     def _pack(self) -> pb.PrimitiveDescriptor:
         descriptor = pb.PrimitiveDescriptor()
         descriptor.op.name = self.name
-        for operand in self.operands:
-            if isinstance(operand, Spec):
-                descriptor.op.operands.add(array=operand.to_proto())
-            else:
-                descriptor.op.operands.add(scalar=values.SCALAR_TYPES[operand])
+        descriptor.op.operands.extend(map(pack_operand, self.operands))
         for name, value in self.plan.attributes.items():
             values.pack_attribute(value, descriptor.op.attributes[name])
         return descriptor
@@ -98,11 +110,31 @@ class Op:
         if not descriptor.HasField("op"):
             raise InvalidArgument("the primitive's descriptor is empty", "BAD_OP")
         op = descriptor.op
-        attributes = {name: values.unpack_attribute(each) for name, each in op.attributes.items()}
-        # As an attribute, a scalar operand's value would become part of the cache's key.
-        if misplaced := attributes.keys() & definition_of(op.name).keyword_operands:
-            raise InvalidArgument(f"{op.name}: {misplaced.pop()} must be an operand", "BAD_OP")
-        return cls(op.name, *map(_unpack_operand, op.operands), **attributes)
+        attributes = unpack_attributes(op.name, op.attributes)
+        return cls(op.name, *map(unpack_operand, op.operands), **attributes)
+
+
+def op_for(name: str, operands: Sequence[Operand], attributes: dict[str, Any]) -> Op:
+    """Returns `Op(name, *operands, **attributes)`, and remembers it, as planning is slow."""
+    try:
+        # Bytes, because 1, 1.0 and True are equal as keys, and lists and slices are no keys at all.
+        key = (name, (attributes and pickle.dumps(attributes)) or None, *operands)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return Op(name, *operands, **attributes)
+    op = _remembered.get(key)
+    if op is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        op = _remembered[key] = Op(name, *operands, **attributes)
+    return op
+
+
+def unpack_attributes(name: str, packed: Mapping[str, pb.Attribute]) -> dict[str, Any]:
+    attributes = {key: values.unpack_attribute(each) for key, each in packed.items()}
+    # As an attribute, a scalar operand's value would become part of the cache's key.
+    if misplaced := attributes.keys() & definition_of(name).keyword_operands:
+        raise InvalidArgument(f"{name}: {misplaced.pop()} must be an operand", "BAD_OP")
+    return attributes
 
 
 def definition_of(name: str) -> Definition:
@@ -140,7 +172,7 @@ def _check_storage_types(definition: Definition, specs: Sequence[Operand]) -> No
         raise TypeError("bfloat16 is for storage; convert it with astype, and compute in float32")
 
 
-def _describe(operand: Any) -> Operand:
+def describe_operand(operand: Any) -> Operand:
     if type(operand) is Spec:
         return operand
     kind = operand if isinstance(operand, type) else type(operand)
@@ -153,7 +185,13 @@ def _describe(operand: Any) -> Operand:
     )
 
 
-def _unpack_operand(operand: pb.Operand) -> Operand:
+def pack_operand(operand: Operand) -> pb.Operand:
+    if isinstance(operand, Spec):
+        return pb.Operand(array=operand.to_proto())
+    return pb.Operand(scalar=values.SCALAR_TYPES[operand])
+
+
+def unpack_operand(operand: pb.Operand) -> Operand:
     if operand.HasField("array"):
         return Spec.from_proto(operand.array)
     if operand.scalar not in _PYTHON_TYPES:

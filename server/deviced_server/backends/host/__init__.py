@@ -1,4 +1,4 @@
-"""The host CPU, through NumPy and SciPy."""
+"""The host CPU, through NumPy, SciPy and LLVM."""
 
 import os
 import warnings
@@ -20,4 +20,4 @@ def open_device(device: device_pb2.Device) -> "Driver":
 
     from deviced_server.backends.host.driver import HostDriver
 
-    return HostDriver(device.description.core_count)
+    return HostDriver(device.description)

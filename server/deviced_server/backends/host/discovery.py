@@ -11,6 +11,10 @@ from deviced_server.backends.host import cgroups
 
 # The rest is headroom for libraries' scratch, the server and the machine's other programs.
 _MEMORY_SHARE = 0.8
+# Linux does not tell the memory's speed, and measuring it would slow every start.
+_BYTES_PER_CYCLE = 7
+_CORES_TO_FILL_MEMORY = 12
+_DEFAULT_MHZ = 2500
 _VECTOR_FEATURE = re.compile(r"(s?sse|avx|amx|asimd|sve).*|fma|f16c|i8mm|bf16")
 
 
@@ -27,6 +31,8 @@ def discover(
     info = _fields(root / "proc/cpuinfo")
     model = info.get("model name", platform.machine())
     flags = info.get("flags", info.get("Features", "")).split()
+    clock_hz = _clock_hz(cpu_root / f"cpu{cpus[0]}", info)
+    vector_bytes = 64 if "avx512bw" in flags else 32 if "avx2" in flags else 16
     devices = []
     for index in range(count):
         own_cpus = [cpus[each] for each in _share(len(cpus), index, count)]
@@ -48,6 +54,11 @@ def discover(
                     vector_features=filter(_VECTOR_FEATURE.fullmatch, flags),
                     caches=_data_caches(cpu_root / f"cpu{own_cpus[0]}"),
                     rocm_compute_capability="gfx000",
+                    clock_hz=clock_hz,
+                    memory_bandwidth=clock_hz
+                    * _BYTES_PER_CYCLE
+                    * min(core_count, _CORES_TO_FILL_MEMORY),
+                    vector_bytes=vector_bytes,
                 ),
             )
         )
@@ -70,6 +81,13 @@ def _place(cpu_root: Path, cpu: int) -> tuple[int, int, int]:
 def _numa_node(cpu_root: Path, cpu: int) -> int:
     links = (cpu_root / f"cpu{cpu}").glob("node[0-9]*")
     return next((int(link.name.removeprefix("node")) for link in links), 0)
+
+
+def _clock_hz(cpu: Path, info: dict[str, str]) -> int:
+    """A virtual machine has no cpufreq, and an Arm one does not tell its clock at all."""
+    if (highest := cpu / "cpufreq/cpuinfo_max_freq").exists():
+        return 1000 * int(highest.read_text())
+    return int(1e6 * (float(info.get("cpu MHz", 0)) or _DEFAULT_MHZ))
 
 
 def _data_caches(cpu: Path) -> list[pb.DataCache]:

@@ -1,7 +1,8 @@
 """Runs ops on the host: as the op table defines them, but FFTs through SciPy, which is faster."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +10,25 @@ from numpy.typing import NDArray
 from deviced.common.ops import Op, Placement
 from deviced.common.ops.fourier import TRANSFORMS
 from deviced.common.spec import Spec
-from deviced_server.backends.driver import Kernel
+from deviced.v1.device_pb2 import DeviceDescription
+from deviced_server.backends.driver import Code, Kernel
+
+if TYPE_CHECKING:
+    from deviced_server.fusion.lowering import LoopNest
 
 # Elements read and written. An op of this size takes some tens of microseconds.
 _TINY_WORK = 32_768
+_ALIGNMENT = 64  # Generated code that writes past the caches needs whole lines.
 
 
 class HostDriver:
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
+    """LLVM is loaded with the first graph."""
+
+    def __init__(self, description: DeviceDescription) -> None:
+        self._description = description
+        self._cores = description.core_count
+        # They start when first needed, with the niceness of the worker that needs them.
+        self._helpers = ThreadPoolExecutor(max(self._cores - 1, 1), "helper")
 
     @property
     def concurrency(self) -> int:
@@ -25,7 +36,23 @@ class HostDriver:
         return max(self._cores, 2)
 
     def allocate(self, nbytes: int) -> NDArray[np.uint8]:
-        return np.empty(nbytes, np.uint8)
+        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        return block[-block.ctypes.data % _ALIGNMENT :][:nbytes]
+
+    def fingerprint(self) -> str:
+        from deviced_server.backends.host import jit
+
+        return jit.fingerprint()
+
+    def generate(self, nests: "Sequence[LoopNest]") -> bytes:
+        from deviced_server.backends.host import programs
+
+        return programs.compile_nests(nests, self._description)
+
+    def load(self, code: bytes, nests: int) -> Code:
+        from deviced_server.backends.host import programs
+
+        return programs.HostCode(code, nests, self._helpers, self.compile)
 
     def compile(self, op: Op) -> Kernel:
         plan = op.plan

@@ -1,0 +1,1 @@
+"""Records what a NumPy function does to stand-ins for its arguments, as a graph."""

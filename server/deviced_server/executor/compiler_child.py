@@ -1,0 +1,28 @@
+"""Compiles one large graph, so that the executor's interpreter stays free for its streams.
+
+Pickles come and go on standard input and output: `compile_graph`'s arguments, and its result or
+its error.
+"""
+
+import gc
+import pickle
+import sys
+
+from deviced.common.errors import Error
+from deviced_server.backends.host import open_device
+from deviced_server.executor.process import die_with_parent
+
+if __name__ == "__main__":
+    die_with_parent()
+    gc.disable()  # Nearly all that planning makes lives to the end.
+    descriptor, device, explains = pickle.load(sys.stdin.buffer)
+    driver = open_device(device)
+
+    from deviced_server.executor.compiler import compile_graph  # Loads NumPy, so only now.
+
+    outcome: object
+    try:
+        outcome = compile_graph(descriptor, device, driver, explains)
+    except Error as error:
+        outcome = error.to_proto()
+    pickle.dump(outcome, sys.stdout.buffer)

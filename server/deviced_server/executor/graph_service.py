@@ -1,0 +1,135 @@
+"""Answers the calls about graphs. The slow ones run on threads, beside the executor's streams."""
+
+import functools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from deviced.common import limits
+from deviced.v1.fusion_pb2 import ExplainResponse
+from deviced.v1.primitive_pb2 import GraphDescriptor
+from deviced_server.backends.driver import Driver
+from deviced_server.executor import link_pb2 as pb
+from deviced_server.executor.handles import Analyses
+from deviced_server.executor.link_pb2 import Reply
+from deviced_server.executor.memory import MemoryPool
+from deviced_server.executor.port import Caller, Port
+from deviced_server.executor.primitive import Primitive
+from deviced_server.executor.process import yield_to_requests
+from deviced_server.executor.scheduler import Scheduler
+from deviced_server.executor.stream import Stream
+from deviced_server.executor.tenant import Tenant
+from deviced_server.executor.work import describe_failure
+
+if TYPE_CHECKING:
+    from deviced_server.executor.graph_builder import GraphBuilder
+    from deviced_server.executor.graphs import LoadedGraph
+
+T = TypeVar("T")
+
+# A larger graph is compiled by a child process, whose start then costs less than its planning.
+_MOST_INSTRUCTIONS_IN_PROCESS = 400
+_BYTES_PER_INSTRUCTION = 1024  # With an analysis or two of it.
+
+
+class GraphService:
+    """Call it with the scheduler's lock. The compiler is loaded with the first graph."""
+
+    def __init__(
+        self, port: Port, scheduler: Scheduler, pool: MemoryPool, driver: Driver, opening: pb.Open
+    ) -> None:
+        self._port, self._scheduler, self._pool = port, scheduler, pool
+        self._driver, self._opening = driver, opening
+        # Apart, so that a small graph never waits for a large one.
+        cores = opening.device.description.core_count
+        self._threads = {
+            is_large: ThreadPoolExecutor(cores if is_large else 1, "builder", yield_to_requests)
+            for is_large in (False, True)
+        }
+
+    def build(
+        self, caller: Caller, graph: GraphDescriptor, keep: Callable[[Primitive], Reply]
+    ) -> None:
+        def finish(built: "tuple[LoadedGraph, bool]") -> Reply:
+            reply = keep(built[0])
+            reply.built.from_disk = built[1]
+            return reply
+
+        self._start(caller, graph, lambda: self._builder.build(graph, _is_large(graph)), finish)
+
+    def explain(self, caller: Caller, tenant: Tenant, wanted: pb.Explain) -> None:
+        graph = GraphDescriptor.FromString(wanted.graph)
+
+        def finish(explained: "tuple[LoadedGraph, ExplainResponse]") -> Reply | None:
+            loaded, explanation = explained
+            if not wanted.measure:
+                return Reply(explanation=explanation)
+            rehearsal = loaded.rehearsal(seconds := list[float]())
+            outcome = rehearsal.results[0]
+
+            def conclude() -> None:
+                for kernel, best in zip(explanation.kernels, seconds, strict=False):
+                    if best < math.inf:
+                        kernel.measured_seconds = best
+                reply = (
+                    Reply(error=outcome.error) if outcome.error else Reply(explanation=explanation)
+                )
+                self._port.post(reply, caller.call_id)
+
+            self._scheduler.submit(Stream(tenant, 0), rehearsal)
+            self._scheduler.when_done(outcome, conclude)
+            return None
+
+        self._start(caller, graph, lambda: self._builder.explain(graph, _is_large(graph)), finish)
+
+    def new_analyses(self, caller: Caller, tenant: Tenant, wanted: pb.NewAnalyses) -> None:
+        descriptor = GraphDescriptor.FromString(wanted.graph)
+        capacity = wanted.capacity or limits.MAX_FUSION_ANALYSES
+        limits.check_count("analyses", capacity, limits.MAX_FUSION_ANALYSES)
+        count = len(descriptor.instructions)
+        # The handle is taken at once, so that a free that comes meanwhile finds it.
+        analyses = Analyses(self._pool.claim(len(wanted.graph) + _BYTES_PER_INSTRUCTION * count))
+        tenant.handles.add(wanted.handle, analyses)
+
+        def prepare() -> None:
+            try:
+                analyses.cache = self._builder.analyses(descriptor, capacity)
+            except Exception:
+                with self._scheduler:
+                    if tenant.handles.get(wanted.handle) is analyses:
+                        tenant.free([wanted.handle])
+                raise
+
+        self._start(caller, descriptor, prepare, lambda _: Reply())
+
+    @functools.cached_property
+    def _builder(self) -> "GraphBuilder":
+        from deviced_server.executor.graph_builder import GraphBuilder
+
+        return GraphBuilder(self._driver, self._opening)
+
+    def _start(
+        self,
+        caller: Caller,
+        graph: GraphDescriptor,
+        work: Callable[[], T],
+        finish: Callable[[T], Reply | None],
+    ) -> None:
+        """`work` runs without the scheduler's lock, and then `finish` with it."""
+
+        def run() -> None:
+            try:
+                outcome = work()
+                with self._scheduler:
+                    if (reply := finish(outcome)) is not None:
+                        self._port.post(reply, caller.call_id)
+            except Exception as exception:
+                self._port.post(Reply(error=describe_failure(exception)), caller.call_id)
+                self._port.flush()
+
+        self._threads[_is_large(graph)].submit(run)
+
+
+def _is_large(graph: GraphDescriptor) -> bool:
+    return len(graph.instructions) > _MOST_INSTRUCTIONS_IN_PROCESS

@@ -1,0 +1,130 @@
+"""Chooses how a CPU walks a loop nest: the axis along the vectors, tiles, and what to keep."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from deviced_server.fusion import indices
+from deviced_server.fusion.analysis import MIN_TILE
+from deviced_server.fusion.lowering import FOLD, LoopNest
+
+# A load of a stride up to this takes all that it spans, and drops the rest.
+MAX_SHUFFLED_STRIDE = 4
+
+_MAX_KEPT_BYTES = 256 << 10  # They are on the stack.
+_WORTH_KEEPING = 6
+_MAX_TILED_LOADS = 4
+_TILE_BYTES = 256
+_FOLD_COST = 8
+_LINE_COST = 4
+
+
+@dataclass(frozen=True)
+class Target:
+    vector_bytes: int
+    # Kernels that touch more than this write past the caches.
+    cache_bytes: int
+    saturates_conversions: bool
+
+
+class Tiling(NamedTuple):
+    axis: int  # The one along which the tiled loads are contiguous.
+    height: int
+    length: int  # Along the vectors.
+    loads: list[int]
+
+
+class Layout:
+    def __init__(self, nest: LoopNest, target: Target) -> None:
+        self._nest = nest
+        self._widest = max(each.dtype.itemsize for each in nest.values)
+        self.lanes = target.vector_bytes // self._widest
+        self.tiling = self._tile()
+        last = len(nest.sizes) - 1
+        self.axis = (
+            last if self.tiling else min(range(last, -1, -1), key=self._cost_along, default=-1)
+        )
+        self.is_along_rows = self.axis >= nest.outer
+        # Several vectors at a time hide their instructions' latency, and take longer to compile.
+        work = sum(each.cost for each in nest.values)
+        unrolled = 1 if work * nest.points < 1 << 18 else 4 if work < 64 else 2
+        self.width = self.lanes * unrolled
+        self.kept = self._keep() if self.is_along_rows else {}
+
+    def pieces(self, size: int) -> list[tuple[int, int, int]]:
+        """Cuts an axis into runs of vectors, and returns each one's start, width and count."""
+        pieces, start = [], 0
+        for width in (self.width, self.lanes, size % self.lanes):
+            if width and (count := (size - start) // width):
+                pieces.append((start, width, count))
+                start += width * count
+        return pieces
+
+    def _cost_along(self, axis: int) -> float:
+        """Estimates the instructions for each point of the nest."""
+        nest, size = self._nest, self._nest.sizes[axis]
+        row = math.prod(nest.sizes[nest.outer :])
+        in_vectors = in_scalars = 0.0
+        for number, value in enumerate(nest.values):
+            share = 1 if nest.axes[number] >> nest.outer or value.op == FOLD else 1 / row
+            if value.op == FOLD and axis >= nest.outer:
+                in_vectors, in_scalars = in_vectors + 1, in_scalars + _FOLD_COST
+            elif nest.axes[number] >> axis & 1:
+                in_vectors += share * value.cost
+            elif nest.axes[number]:
+                in_scalars += share * value.cost
+        for access in (*nest.loads.values(), *(each.access for each in nest.stores)):
+            share = 1 if any(access.strides[nest.outer :]) else 1 / row
+            stride = abs(access.strides[axis])
+            # Far strides also miss the caches.
+            in_vectors += share * (2 * self.lanes if stride > MAX_SHUFFLED_STRIDE else 2 * stride)
+        return (in_vectors * math.ceil(size / self.lanes) + in_scalars + _LINE_COST) / size
+
+    def _tile(self) -> Tiling | None:
+        nest, last = self._nest, len(self._nest.sizes) - 1
+        if nest.passes or last < 1 or nest.sizes[last] < MIN_TILE:
+            return None
+        across = {n: x.strides for n, x in nest.loads.items() if abs(x.strides[last]) >= MIN_TILE}
+        for axis in range(last):
+            loads = [number for number, strides in across.items() if strides[axis] == 1]
+            if loads and nest.sizes[axis] >= MIN_TILE:
+                most = _TILE_BYTES // max(self._widest, 4)
+                height, length = (_tile_size(nest.sizes[each], most) for each in (axis, last))
+                return Tiling(axis, height, length, loads[:_MAX_TILED_LOADS])
+        return None
+
+    def _keep(self) -> dict[int, int]:
+        """Returns the values that are cheaper to keep for a later pass, each with its own pass."""
+        nest, row = self._nest, math.prod(self._nest.sizes[self._nest.outer :])
+        stored = [each.value for each in nest.stores if nest.is_inner(each)]
+        operands = [[nest.values[fold].operands[0] for fold in folds] for folds in nest.passes]
+        first_pass: dict[int, int] = {}
+        kept: dict[int, int] = {}
+        for number, wanted in enumerate([*operands, stored]):
+            seen = set()
+            while wanted:
+                if (each := wanted.pop()) in seen or not nest.axes[each] >> nest.outer:
+                    continue
+                seen.add(each)
+                earlier = first_pass.setdefault(each, number)
+                has_room = (len(kept) + 1) * row * self._widest <= _MAX_KEPT_BYTES
+                if earlier < number and has_room and self._cost_of([each]) >= _WORTH_KEEPING:
+                    kept[each] = earlier
+                elif each not in kept:
+                    wanted.extend(nest.values[each].operands)
+        return kept
+
+    def _cost_of(self, wanted: Iterable[int]) -> float:
+        nest = self._nest
+        inner = indices.bits(range(nest.outer, len(nest.sizes)))
+        needed = nest.needed_for(wanted, lambda number: not nest.axes[number] & inner)
+        return sum(nest.values[each].cost for each in needed)
+
+
+def _tile_size(size: int, most: int) -> int:
+    """The last tile overlaps the one before it, so a short axis takes small tiles."""
+    tile = most
+    while tile > MIN_TILE and size < 4 * tile and size % tile:
+        tile //= 2
+    return tile

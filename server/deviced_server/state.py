@@ -1,0 +1,34 @@
+"""The state directory, which holds what outlives a server."""
+
+import os
+import stat
+from pathlib import Path
+
+from deviced.common.errors import PermissionDenied
+from deviced_server.core.runtime import log
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "deviced")
+
+
+def open_disk_cache(state_dir: Path) -> Path | None:
+    """Returns the directory for compiled graphs, or None if there can be none."""
+    directory = state_dir.absolute() / "compiled"
+    try:
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        found = {path: path.stat() for path in (state_dir, directory)}
+    except OSError as cause:
+        log.warning("compiled graphs will not outlive this server: %s", cause)
+        return None
+    for path, status in found.items():
+        # In a sticky directory, others cannot replace what is ours.
+        is_guarded = path == state_dir and status.st_mode & stat.S_ISVTX
+        is_open = status.st_mode & (stat.S_IWOTH if path == state_dir else 0o022) and not is_guarded
+        if is_open or status.st_uid not in (os.geteuid(), 0):
+            raise PermissionDenied(
+                f"others can write to {path}, and the server would load machine code from there; "
+                "make it private, or choose another --state-dir",
+                "UNSAFE_DIRECTORY",
+            )
+    return directory
