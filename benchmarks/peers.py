@@ -1,26 +1,19 @@
 """deviced beside its peers, on the work in contestants/course.py.
 
 python benchmarks/peers.py PEERS_PYTHON [CHART.png]
-
-Some peers try to reach the outside unasked, so all of this runs in a network namespace that has
-only loopback.
 """
 
-import fcntl
 import json
-import socket
-import struct
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from chart import draw
+from isolation import stay_on_loopback
 from timing import print_table
 
 CONTESTANTS = Path(__file__).with_name("contestants")
-NAMESPACE = ["unshare", "--map-root-user", "--net"]
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 SAME_HOST, TCP = "same-host", "tcp"
 
 
@@ -113,12 +106,8 @@ def print_ratios(peers: Results, ours: Results) -> None:
 
 
 def main(peers_python: str, chart: str | None = None) -> None:
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    if stay_on_loopback():
         peers = enter(peers_python, PEERS)
-    elif subprocess.run([*NAMESPACE, "true"]).returncode == 0:
-        sys.exit(subprocess.run([*NAMESPACE, sys.executable, *sys.argv]).returncode)
     else:
         print(
             f"Skipped {', '.join(each.name for each in PEERS)}: no network namespace can be made."

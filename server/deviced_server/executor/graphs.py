@@ -23,11 +23,13 @@ _TINY_SECONDS = 30e-6
 # The loader's own objects, and the pages to which it rounds code up.
 _CODE_BYTES = 128 << 10
 _BYTES_PER_STEP = 2048
+_PATTERN = 4099
 _REHEARSALS, _REHEARSAL_SECONDS = 5, 1.0
 
 
 class LoadedGraph(Primitive):
     def __init__(self, compiled: Compiled, driver: Driver) -> None:
+        self._allocate = driver.allocate
         self.program = program = compiled.program
         code = driver.load(compiled.code, compiled.nests)
         steps = self.steps = [(_function_for(work, code), frees) for work, frees in program.steps]
@@ -50,7 +52,7 @@ class LoadedGraph(Primitive):
         specs = [each for each in program.operands if isinstance(each, Spec)]
 
         def rehearse(slots: Slots) -> None:
-            slots[: len(program.operands)] = map(_stand_in, program.operands)
+            slots[: len(program.operands)] = map(self._stand_in, program.operands)
             deadline = time.perf_counter() + _REHEARSAL_SECONDS
             seconds.extend([math.inf] * len(self.steps))
             for turn in range(_REHEARSALS):
@@ -69,6 +71,19 @@ class LoadedGraph(Primitive):
         return self.new_launch(
             kernel, (), [None] * len(program.operands), list(map(Array, program.results))
         )
+
+    def _stand_in(self, operand: Operand) -> Any:
+        """Floats at which the common functions are defined, and integers that are valid indices."""
+        if not isinstance(operand, Spec):
+            return {float: 0.5, complex: 0.5j, int: 1, bool: True}.get(operand)
+        pattern = np.random.default_rng(0).uniform(0.1, 0.9, _PATTERN).astype(operand.dtype)
+        flat = self._allocate(operand.nbytes).view(operand.dtype)
+        whole = operand.size - operand.size % _PATTERN
+        flat[:whole].reshape(-1, _PATTERN)[:], flat[whole:] = (
+            pattern,
+            pattern[: operand.size - whole],
+        )
+        return flat
 
 
 class GraphLaunch(Launch):
@@ -124,11 +139,3 @@ def _function_for(work: Generated | Call | Arithmetic, code: Code) -> Callable[[
         slots[result] = arithmetic.evaluate(operator, kind, *[slots[each] for each in operands])
 
     return calculate
-
-
-def _stand_in(operand: Operand) -> Any:
-    """Floats at which the common functions are defined, and integers that are valid indices."""
-    if not isinstance(operand, Spec):
-        return {float: 0.5, complex: 0.5j, int: 1, bool: True}.get(operand)
-    pattern = np.random.default_rng(0).uniform(0.1, 0.9, 4099).astype(operand.dtype)
-    return np.resize(pattern, operand.shape)

@@ -90,6 +90,15 @@ class LoopNest:
     def loads(self) -> dict[int, Access]:
         return {n: value.detail for n, value in enumerate(self.values) if value.op == LOAD}
 
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.loads.values(), *(each.access for each in self.stores)]
+
+    @functools.cached_property
+    def work(self) -> float:
+        """About how many instructions a point takes."""
+        return sum(each.cost for each in self.values) + len(self.stores)
+
     def needed_for(self, wanted: Iterable[int], is_given: Callable[[int], bool]) -> list[int]:
         """Returns the values to compute on the way to those wanted, operands first."""
         needed, unvisited = set(), list(wanted)

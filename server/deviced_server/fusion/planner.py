@@ -60,6 +60,7 @@ class _Planner:
         self._verdicts = dict(self._kept)
         self._queue: list[tuple[float, int]] = []
         self._priorities: dict[int, float] = {}
+        self._stale: set[int] = set()
         self._is_adding_roots = False
 
     def run(self) -> Plan:
@@ -67,8 +68,12 @@ class _Planner:
             self._prioritise(number)
         while self._queue:
             loss, negated = heapq.heappop(self._queue)
-            if self._priorities.get(-negated) == -loss:  # Or else it is out of date.
-                self._fuse(-negated, self._priorities.pop(-negated))
+            if self._priorities.get(number := -negated) != -loss:
+                continue  # It has been queued again since.
+            if number in self._stale:
+                self._prioritise(number)
+            else:
+                self._fuse(number, self._priorities.pop(number))
         self._add_roots()
         kernels = [
             self._cache.get(node.id)[0]
@@ -111,6 +116,7 @@ class _Planner:
     def _prioritise(self, producer: int) -> None:
         (root,) = self._groups[producer].roots
         self._priorities.pop(producer, None)
+        self._stale.discard(producer)
         if root in self._kept:
             return
         if len(self._users[root]) > _MAX_COPIES:
@@ -139,8 +145,11 @@ class _Planner:
         changed = set(consumers)
         for consumer in consumers:
             changed.update(x.id for x in self._cache.get(consumer)[0].reads if x.is_generated)
+        # One that is queued may change again before its turn, so it is weighed only then.
+        self._stale |= changed
         for number in changed:
-            self._prioritise(number)
+            if number not in self._priorities:
+                self._prioritise(number)
 
     # Giving kernels several roots
 

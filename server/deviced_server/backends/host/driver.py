@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 # Elements read and written. An op of this size takes some tens of microseconds.
 _TINY_WORK = 32_768
-_ALIGNMENT = 64  # Generated code that writes past the caches needs whole lines.
+# Shared memory starts on a page too. A result that lay just after its operands within their pages
+# would have the CPU take loads for reads of earlier stores, at a third of the speed.
+_ALIGNMENT = 4096
 
 
 class HostDriver:

@@ -52,6 +52,7 @@ def _host() -> tuple[str, str, str]:
 def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.set_option("deviced", "-disable-lsr")  # It takes a seventh of the time, and gains nothing.
     triple, cpu, features = _host()
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -60,8 +60,7 @@ class _Emitter:
         self._arrays = [code.register(f"load ptr, ptr {each}") for each in words]
         self._inner = sorted(range(nest.outer, len(nest.sizes)), key=layout.axis.__eq__)
         self._stored = [each.value for each in nest.stores]
-        work = sum(each.cost for each in nest.values) + 1
-        self._task_points = min(_POINTS_PER_TASK, int(_WORK_PER_TASK / work))
+        self._task_points = min(_POINTS_PER_TASK, int(_WORK_PER_TASK / nest.work))
 
     def write(self) -> Code:
         nest, layout, code = self._nest, self._layout, self._code
@@ -301,12 +300,7 @@ class _Emitter:
             and access.strides[layout.axis] == 1
             and count == memory.padded(count)
             and all(each * size % memory.LINE_BYTES == 0 for each in (count, *steps))
-            and all(
-                load[1:] != access[1:] or not self._may_be_in_place for load in nest.loads.values()
-            )
         )
-
-    _may_be_in_place = False
 
     def _get(self, scope: _Scope, base: str, access: Access, dtype: np.dtype[Any]) -> Lanes:
         address = self._address(scope, access, dtype, base)

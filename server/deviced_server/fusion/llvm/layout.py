@@ -16,6 +16,8 @@ _MAX_KEPT_BYTES = 256 << 10  # They are on the stack.
 _WORTH_KEEPING = 6
 _MAX_TILED_LOADS = 4
 _TILE_BYTES = 256
+_WORTH_UNROLLING = 1 << 20
+_LIGHT_WORK, _HEAVY_WORK = 24, 64
 _FOLD_COST = 8
 _LINE_COST = 4
 
@@ -46,10 +48,7 @@ class Layout:
             last if self.tiling else min(range(last, -1, -1), key=self._cost_along, default=-1)
         )
         self.is_along_rows = self.axis >= nest.outer
-        # Several vectors at a time hide their instructions' latency, and take longer to compile.
-        work = sum(each.cost for each in nest.values)
-        unrolled = 1 if work * nest.points < 1 << 18 else 4 if work < 64 else 2
-        self.width = self.lanes * unrolled
+        self.width = self.lanes * self._vectors_at_a_time(target)
         self.kept = self._keep() if self.is_along_rows else {}
 
     def pieces(self, size: int) -> list[tuple[int, int, int]]:
@@ -60,6 +59,16 @@ class Layout:
                 pieces.append((start, width, count))
                 start += width * count
         return pieces
+
+    def _vectors_at_a_time(self, target: Target) -> int:
+        """Several hide their instructions' latency, and take longer to compile."""
+        nest = self._nest
+        strides = (abs(each.strides[self.axis]) for each in nest.accesses if each.strides)
+        is_scattered = not self.tiling and max(strides, default=0) > MAX_SHUFFLED_STRIDE
+        if nest.work * nest.points < _WORTH_UNROLLING or is_scattered:
+            return 1
+        # Light work waits for memory, and heavy work runs out of registers.
+        return 4 if _LIGHT_WORK <= nest.work < _HEAVY_WORK or target.vector_bytes < 32 else 2
 
     def _cost_along(self, axis: int) -> float:
         """Estimates the instructions for each point of the nest."""
@@ -74,7 +83,7 @@ class Layout:
                 in_vectors += share * value.cost
             elif nest.axes[number]:
                 in_scalars += share * value.cost
-        for access in (*nest.loads.values(), *(each.access for each in nest.stores)):
+        for access in nest.accesses:
             share = 1 if any(access.strides[nest.outer :]) else 1 / row
             stride = abs(access.strides[axis])
             # Far strides also miss the caches.
