@@ -30,10 +30,12 @@ def measure(executor: deviced.Executor, name: str, size: str, dtype: str) -> Fig
     with executor.create_stream() as stream:
         resident = [x if isinstance(x, float) else stream.upload(x) for x in operands]
         stream.sync()
-        graph = deviced.trace(function, *resident)
         began = time.perf_counter()
+        graph = deviced.trace(function, *resident)
+        traced = time.perf_counter()
         primitive = executor.get_or_create_primitive(graph)
-        figures = {"compile": time.perf_counter() - began}
+        ended = time.perf_counter()
+        figures = {"compile": ended - traced, "trace and compile": ended - began}
         assert primitive.cache_status == "miss"
         assert_close(stream.run(primitive, *resident), function(*operands))
         for way, call in {
@@ -83,12 +85,13 @@ def print_ratios(results: dict[Case, Figures]) -> None:
     print_table("Large and odd inputs", header, large)
     small = [row(x, "fused", "", "small".__eq__) for x in (*PEERS, "unfused")]
     print_table("Small inputs", header, small)
-    print_table("Compiling, all inputs", header, [row("XLA compile", "compile", "2", bool)])
-    for who in ("compile", "XLA compile"):
+    stages = ("compile", "trace and compile")
+    print_table("Compiling, all inputs", header, [row(f"jax {x}", x, "2", bool) for x in stages])
+    print()
+    for who in (*stages, *(f"jax {each}" for each in stages)):
         if times := sorted(1e3 * each[who] for each in results.values() if who in each):
-            print(
-                f"{who}: {times[0]:.0f} to {times[-1]:.0f} ms, median {statistics.median(times):.0f}"
-            )
+            median = statistics.median(times)
+            print(f"{who}: {times[0]:.0f} to {times[-1]:.0f} ms, median {median:.0f}")
 
 
 def main(peers_python: str, *sizes: str) -> None:

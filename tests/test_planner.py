@@ -229,4 +229,4 @@ def test_the_command_names_a_mistake(command, arguments, message):
 def test_graphviz_draws_the_plan(command):
     source = command("model.py:dense", *DENSE, "--dot").stdout
     drawn = json.loads(subprocess.check_output(["dot", "-Tjson"], input=source, text=True))
-    assert (len(drawn["objects"]), len(drawn["edges"])) == (3, 2)
+    assert (len(drawn["objects"]), len(drawn["edges"])) == (2, 1)

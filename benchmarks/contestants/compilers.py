@@ -35,14 +35,18 @@ def with_jax(name: str, size: str, operands: list[Any], expected: Any) -> dict[s
     jax.config.update("jax_enable_x64", True)
     resident = [each if isinstance(each, float) else jax.device_put(each) for each in operands]
     function = jax.jit(partial(CASES[name].function, jax.numpy))
-    jax.clear_caches()
-    lowered = function.lower(*resident)
     began = time.perf_counter()
+    lowered = function.lower(*resident)
+    traced = time.perf_counter()
     lowered.compile()
-    compiling = time.perf_counter() - began
+    ended = time.perf_counter()
     assert_close(function(*resident), expected)
     seconds = seconds_per_call(lambda: function(*resident), size, jax.block_until_ready)
-    return {"jax.jit": seconds, "XLA compile": compiling}
+    return {
+        "jax.jit": seconds,
+        "jax compile": ended - traced,
+        "jax trace and compile": ended - began,
+    }
 
 
 def with_numexpr(name: str, size: str, operands: list[Any], expected: Any) -> dict[str, float]:

@@ -71,10 +71,13 @@ class Builder:
         return self._add(CONSTANT, Spec(array.shape, array.dtype), array)
 
     def op(self, name: str, operands: Sequence[int], attributes: dict[str, Any]) -> int:
-        given = [self.instructions[each] for each in operands]
-        op = op_for(name, [each.type for each in given], attributes)
-        scalars = [each for each in given if type(each.type) is not Spec]
-        if scalars and all(each.kind == LITERAL for each in scalars):
+        types, scalars = [], []
+        for number in operands:
+            types.append((given := self.instructions[number]).type)
+            if type(given.type) is not Spec:
+                scalars.append(given)
+        op = op_for(name, types, attributes)
+        if int in types and all(each.kind == LITERAL for each in scalars):
             op.check_scalars([each.detail for each in scalars])
         outputs = op.plan.outputs
         return self._add(OP, outputs[0] if len(outputs) == 1 else _SEVERAL, op, tuple(operands))

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from deviced.common.errors import Unimplemented
+from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.spec import Spec
 
 NUMBERS = (bool, int, float, complex)
@@ -64,9 +64,21 @@ def run(name: str, /, *operands: Any, **attributes: Any) -> Any:
             leader = each
     if leader is None:
         raise unsupported(f"{name} with an Array or a traced value in this place")
-    if attributes and holds_device_arrays(list(attributes.values())):
-        raise unsupported(f"{name} with an axis, a size or an option on the device", FIX_IT_EARLY)
-    return leader._run(name, operands, attributes)
+    try:
+        return leader._run(name, operands, attributes)
+    except InvalidArgument:
+        if any(map(_is_on_device, attributes.values())):
+            what = f"{name} with an axis, a size or a bound on the device"
+            raise unsupported(what, FIX_IT_EARLY) from None
+        raise
+
+
+def _is_on_device(attribute: Any) -> bool:
+    if isinstance(attribute, slice):
+        attribute = (attribute.start, attribute.stop, attribute.step)
+    if isinstance(attribute, list | tuple):
+        return any(map(_is_on_device, attribute))
+    return isinstance(attribute, OnDevice)
 
 
 def as_array(value: Any) -> Any:

@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 
 from deviced.common.errors import InvalidArgument
-from deviced.habits.base import FIX_IT_EARLY, as_array, holds_device_arrays, run, unsupported
+from deviced.habits.base import as_array, run, unsupported
 
 
 def index(x: Any, key: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
-    for each in items:
-        if isinstance(each, slice) and holds_device_arrays((each.start, each.stop, each.step)):
-            raise unsupported("a slice whose bounds are on the device", FIX_IT_EARLY)
     if all(_is_basic(each) or isinstance(each, int | np.integer) for each in items):
         return run("slice", x, key=tuple(items))
 

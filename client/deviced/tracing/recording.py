@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from deviced.common import limits
 from deviced.common.errors import FailedPrecondition, InvalidArgument
 from deviced.common.graph import Builder, Graph
+from deviced.common.ops import Operand
 from deviced.common.ops.op import describe_operand
 from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
@@ -99,7 +100,10 @@ class Recording:
     def _parameter(self, operand: Any) -> Tracer:
         if isinstance(operand, Tracer):
             raise InvalidArgument("inside a traced function, call another directly", "BAD_TYPE")
-        kind = describe_operand(as_array(operand) if isinstance(operand, list) else operand)
+        if isinstance(operand, OnDevice):
+            kind: Operand = operand._spec
+        else:
+            kind = describe_operand(as_array(operand) if isinstance(operand, list) else operand)
         return tracer_for(self, self._builder.parameter(kind), kind)
 
     def _result(self, value: Any) -> int:

@@ -62,6 +62,9 @@ class Tracer(Habits):
     def __deepcopy__(self, memo: object) -> Any:
         return self.copy()
 
+    def __reduce__(self) -> NoReturn:
+        raise self._has_no_value("pickle", "return it from the function")
+
     def _has_no_value(self, action: str, advice: str) -> Unimplemented:
         message = f"cannot {action} {self!r}, as it has no value until the graph runs; {advice}"
         return Unimplemented(message, "TRACED_VALUE")

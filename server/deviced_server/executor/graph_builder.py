@@ -21,6 +21,8 @@ from deviced_server.executor.compiler import Compiled, compile_graph
 from deviced_server.executor.disk_cache import DiskCache
 from deviced_server.executor.graphs import LoadedGraph
 from deviced_server.executor.process import run_compiler
+from deviced_server.executor.rehearsal import rehearsal
+from deviced_server.executor.work import Launch
 from deviced_server.fusion import report
 from deviced_server.fusion.analysis_cache import AnalysisCache
 from deviced_server.fusion.cost import CostModel
@@ -55,6 +57,9 @@ class GraphBuilder:
         compiled = self._compile(descriptor, in_child, explains=True)
         explanation = fusion_pb2.ExplainResponse.FromString(compiled.explanation)
         return LoadedGraph(compiled, self._driver), explanation
+
+    def rehearsal(self, graph: LoadedGraph, seconds: dict[int, float]) -> Launch:
+        return rehearsal(graph, self._driver, seconds)
 
     def analyses(
         self, descriptor: GraphDescriptor, capacity: int

@@ -1,7 +1,6 @@
 """Answers the calls about graphs. The slow ones run on threads, beside the executor's streams."""
 
 import functools
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
@@ -65,19 +64,18 @@ class GraphService:
             loaded, explanation = explained
             if not wanted.measure:
                 return Reply(explanation=explanation)
-            rehearsal = loaded.rehearsal(seconds := list[float]())
-            outcome = rehearsal.results[0]
+            launch = self._builder.rehearsal(loaded, seconds := dict[int, float]())
+            outcome = launch.results[0]
 
             def conclude() -> None:
-                for kernel, best in zip(explanation.kernels, seconds, strict=False):
-                    if best < math.inf:
-                        kernel.measured_seconds = best
+                for number, best in seconds.items():
+                    explanation.kernels[number].measured_seconds = best
                 reply = (
                     Reply(error=outcome.error) if outcome.error else Reply(explanation=explanation)
                 )
                 self._port.post(reply, caller.call_id)
 
-            self._scheduler.submit(Stream(tenant, 0), rehearsal)
+            self._scheduler.submit(Stream(tenant, 0), launch)
             self._scheduler.when_done(outcome, conclude)
             return None
 

@@ -1,89 +1,47 @@
-"""A compiled graph, loaded: its steps, its launch, and a rehearsal that times each step."""
+"""A compiled graph, loaded, and one launch of it."""
 
 import contextlib
-import math
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from deviced.common.errors import Error
-from deviced.common.ops import Operand, Placement, arithmetic
+from deviced.common.ops import Placement, arithmetic
 from deviced.common.spec import Spec
-from deviced_server.backends.driver import Code, Driver, Kernel, Slots
+from deviced_server.backends.driver import Driver, Kernel, Slots
 from deviced_server.executor.compiler import Compiled
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.work import Array, Launch
-from deviced_server.fusion.program import Arithmetic, Call, Generated, Program
+from deviced_server.fusion.program import Calculation, Generated, Program
 
-_TINY_SECONDS = 30e-6
+Steps = Sequence[tuple[Callable[[Slots], None], tuple[int, ...]]]  # With the slots that each frees.
+
+_TINY_SECONDS = 40e-6
 # The loader's own objects, and the pages to which it rounds code up.
 _CODE_BYTES = 128 << 10
 _BYTES_PER_STEP = 2048
-_PATTERN = 4099
-_REHEARSALS, _REHEARSAL_SECONDS = 5, 1.0
 
 
 class LoadedGraph(Primitive):
     def __init__(self, compiled: Compiled, driver: Driver) -> None:
-        self._allocate = driver.allocate
         self.program = program = compiled.program
         code = driver.load(compiled.code, compiled.nests)
-        steps = self.steps = [(_function_for(work, code), frees) for work, frees in program.steps]
+        self.steps: Steps = [
+            (code.generated(work) if isinstance(work, Generated) else code.call(work), frees)
+            for work, frees in program.steps
+        ]
+        # It does not refer to this object, so that no cycle delays the freeing of the code.
+        compute = partial(run_steps, program.prologue, self.steps)
         scratch_bytes = program.workspace.nbytes + program.scratch_bytes
         is_tiny = program.predicted_seconds < _TINY_SECONDS
-        # It does not refer to this object, so that no cycle delays the freeing of the code.
-        kernel = Kernel(
-            program.results, partial(_run, steps), Placement.OUT, scratch_bytes, is_tiny
-        )
+        kernel = Kernel(program.results, compute, Placement.OUT, scratch_bytes, is_tiny)
         super().__init__("the graph", program.operands, kernel)
-        constants = sum(getattr(each, "nbytes", 0) for each in program.constants)
-        self.size_bytes += (
-            _CODE_BYTES + len(compiled.code) + constants + _BYTES_PER_STEP * len(steps)
-        )
         self.new_launch = partial(GraphLaunch, program)
-
-    def rehearsal(self, seconds: list[float]) -> Launch:
-        """Returns a launch that runs on stand-ins, and appends each step's best time."""
-        program = self.program
-        specs = [each for each in program.operands if isinstance(each, Spec)]
-
-        def rehearse(slots: Slots) -> None:
-            slots[: len(program.operands)] = map(self._stand_in, program.operands)
-            deadline = time.perf_counter() + _REHEARSAL_SECONDS
-            seconds.extend([math.inf] * len(self.steps))
-            for turn in range(_REHEARSALS):
-                if turn > 1 and time.perf_counter() > deadline:
-                    break
-                for number, (function, frees) in enumerate(self.steps):
-                    began = time.perf_counter()
-                    try:
-                        _run([(function, frees)], slots)
-                    except (Error, ValueError, OverflowError):  # The stand-ins do not suit it.
-                        break
-                    seconds[number] = min(seconds[number], time.perf_counter() - began)
-
-        scratch_bytes = self.kernel.scratch_bytes + sum(each.nbytes for each in specs)
-        kernel = Kernel(program.results, rehearse, Placement.OUT, scratch_bytes)
-        return self.new_launch(
-            kernel, (), [None] * len(program.operands), list(map(Array, program.results))
-        )
-
-    def _stand_in(self, operand: Operand) -> Any:
-        """Floats at which the common functions are defined, and integers that are valid indices."""
-        if not isinstance(operand, Spec):
-            return {float: 0.5, complex: 0.5j, int: 1, bool: True}.get(operand)
-        pattern = np.random.default_rng(0).uniform(0.1, 0.9, _PATTERN).astype(operand.dtype)
-        flat = self._allocate(operand.nbytes).view(operand.dtype)
-        whole = operand.size - operand.size % _PATTERN
-        flat[:whole].reshape(-1, _PATTERN)[:], flat[whole:] = (
-            pattern,
-            pattern[: operand.size - whole],
-        )
-        return flat
+        self.size_bytes += _CODE_BYTES + len(compiled.code)
+        self.size_bytes += _BYTES_PER_STEP * (len(program.prologue) + len(program.steps))
+        self.size_bytes += sum(getattr(each, "nbytes", 0) for each in program.constants)
 
 
 class GraphLaunch(Launch):
@@ -95,9 +53,11 @@ class GraphLaunch(Launch):
 
     def _take_memory(self, pool: MemoryPool) -> None:
         program = self._program
-        self._scratch = pool.claim(self.kernel.scratch_bytes - program.workspace.nbytes)
-        self._workspace = Array(program.workspace)
-        self._workspace.allocate(pool)
+        if scratch_bytes := self.kernel.scratch_bytes - program.workspace.nbytes:
+            self._scratch = pool.claim(scratch_bytes)
+        if program.workspace.nbytes:
+            self._workspace = Array(program.workspace)
+            self._workspace.allocate(pool)
         for position, result in enumerate(self.results):
             if position in program.repeats:
                 result.allocation = self.results[program.repeats[position]].allocation
@@ -113,29 +73,23 @@ class GraphLaunch(Launch):
 
     def _compute(self, slots: Slots) -> None:
         program, first = self._program, len(slots)
-        slots += [getattr(each, "data", None) for each in self.results]
-        slots += (self._workspace.data, *program.constants)
+        for result in self.results:
+            slots.append(getattr(result, "data", None))
+        slots.append(self._workspace.data if program.workspace.nbytes else None)
+        slots += program.constants
         self.kernel.compute(slots)
-        for position, result in enumerate(self.results):
-            source = program.repeats.get(position, position)
+        for position in (*program.made_by_library, *program.repeats):
+            result, source = self.results[position], program.repeats.get(position, position)
             result.data = slots[first + source].reshape(result.spec.shape)
 
 
-def _run(steps: Sequence[tuple[Callable[[Slots], None], tuple[int, ...]]], slots: Slots) -> None:
+def run_steps(prologue: Sequence[Calculation], steps: Steps, slots: Slots) -> None:
+    for operator, kind, operands, result in prologue:
+        if isinstance(kind, Spec):
+            slots[result] = np.array(slots[operands[0]], kind.dtype)
+        else:
+            slots[result] = arithmetic.evaluate(operator, kind, *map(slots.__getitem__, operands))
     for function, frees in steps:
         function(slots)
         for slot in frees:
             slots[slot] = None
-
-
-def _function_for(work: Generated | Call | Arithmetic, code: Code) -> Callable[[Slots], None]:
-    if isinstance(work, Generated):
-        return code.generated(work)
-    if isinstance(work, Call):
-        return code.call(work)
-    operator, kind, operands, result = work
-
-    def calculate(slots: Slots) -> None:
-        slots[result] = arithmetic.evaluate(operator, kind, *[slots[each] for each in operands])
-
-    return calculate

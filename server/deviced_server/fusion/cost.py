@@ -12,7 +12,7 @@ _LAUNCH_SECONDS = 4e-6
 _WAKING_SECONDS = 60e-6  # To have other threads join a kernel.
 _INSTRUCTIONS_PER_CYCLE = 2.5
 _LOAD_COST = 0.5
-_TILING_COST = 4.0  # For each element of a transposition.
+_TILING_COST = 40.0  # For each element of a transposition.
 _ROW_COST = 12  # The instructions that begin and end one row of a reduction.
 # How much of the shorter of computing and moving data hides behind the longer.
 _OVERLAP = 0.7

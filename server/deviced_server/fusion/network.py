@@ -94,11 +94,10 @@ class Network:
         return flat._replace(via=x.via).viewed(shape, (place,))
 
     def _type_number(self, number: Ref, dtype: np.dtype[Any]) -> Ref:
-        if number.node.type is complex:
+        if number.node.type in (complex, type(None)):
             raise NeedsLibrary
         if number.node.kind is not Kind.CONSTANT:
-            fill = op_for("full", [number.node.type], {"shape": (), "dtype": dtype.name})
-            return self.add(Kind.LIBRARY, "full", fill.outputs[0], [number], fill)
+            return self.add(Kind.SCALAR, "array", Spec((), dtype), [number])
         try:
             with np.errstate(over="ignore"):
                 return self.constant(np.array(number.node.detail, dtype))

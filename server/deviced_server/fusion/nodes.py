@@ -21,7 +21,11 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()  # One of `scalar_ops`, on operands of its own shape.
     REDUCE = enum.auto()  # Folds the axes in `detail` by a scalar op, down to size 1.
     LIBRARY = enum.auto()  # `detail` is an Op.
-    ARITHMETIC = enum.auto()  # A Python operator.
+    # Worked out in Python before any kernel runs: an operator on numbers, or a number as an array.
+    SCALAR = enum.auto()
+
+
+GIVEN = (Kind.PARAMETER, Kind.CONSTANT, Kind.SCALAR)  # What no kernel makes, or may overwrite.
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -19,12 +19,12 @@ from deviced_server.fusion.simplify import Simplified
 
 _MAX_COPIES = 16
 _MAX_SIBLINGS_TRIED = 3
-_CALLS = (Kind.LIBRARY, Kind.ARITHMETIC)
 
 
 @dataclass(frozen=True)
 class Plan:
     kernels: list[Analysis]  # In the order in which they run.
+    scalars: list[Node]
     results: list[Node]
     verdicts: dict[Node, str]  # Why each generated node was, or was not, fused into its users.
     analyses: FusionAnalysesStats
@@ -80,9 +80,10 @@ class _Planner:
             if node.is_generated
             else Analysis.of([node], frozenset([node]))
             for node in self._graph.nodes
-            if node.id in self._groups or node.kind in _CALLS
+            if node.id in self._groups or node.kind is Kind.LIBRARY
         ]
-        return Plan(kernels, self._graph.results, self._verdicts, self._cache.stats())
+        scalars = [node for node in self._graph.nodes if node.kind is Kind.SCALAR]
+        return Plan(kernels, scalars, self._graph.results, self._verdicts, self._cache.stats())
 
     def _analyse(self, first: int, consumer: int | None = None) -> tuple[Analysis, float]:
         """Returns the analysis and its predicted time."""

@@ -37,15 +37,17 @@ class Call(NamedTuple):
     results: tuple[View | int, ...]
 
 
-class Arithmetic(NamedTuple):
+class Calculation(NamedTuple):
+    """A Python operator on the numbers in some slots. With a Spec, it makes an array of one."""
+
     operator: str
-    type: type
+    type: Operand
     operands: tuple[int, ...]
     result: int
 
 
 class Step(NamedTuple):
-    work: Generated | Call | Arithmetic
+    work: Generated | Call
     frees: tuple[int, ...]  # The slots that no later step needs.
 
 
@@ -56,7 +58,8 @@ class Program:
     made_by_library: frozenset[int]  # The results that need no memory beforehand.
     repeats: dict[int, int]  # For a result that has an earlier one's memory, that one.
     constants: tuple[Any, ...]  # The slots after the workspace, with None for those filled later.
-    steps: tuple[Step, ...]
+    prologue: tuple[Calculation, ...]
+    steps: tuple[Step, ...]  # One for each of the plan's kernels.
     workspace: Spec
     scratch_bytes: int  # The most that libraries hold at once.
     predicted_seconds: float

@@ -1,17 +1,15 @@
 """Describes analyses and plans in terms of the graph's own instructions."""
 
 from deviced.common.errors import InvalidArgument
-from deviced.common.graph import OP, Graph
+from deviced.common.graph import Graph
 from deviced.common.spec import Spec
 from deviced.v1 import fusion_pb2 as pb
 from deviced_server.fusion.analysis import Analysis, results_of
 from deviced_server.fusion.cost import CostModel
-from deviced_server.fusion.nodes import Kind, Node, memory_of
+from deviced_server.fusion.nodes import GIVEN, Kind, Node, memory_of
 from deviced_server.fusion.planner import Plan
 from deviced_server.fusion.schedule import buffer_of
 from deviced_server.fusion.simplify import simplify_part
-
-_GIVEN = (Kind.PARAMETER, Kind.CONSTANT)
 
 
 def analyse(graph: Graph, model: CostModel, *ids: int) -> pb.FusionAnalysis:
@@ -22,9 +20,7 @@ def analyse(graph: Graph, model: CostModel, *ids: int) -> pb.FusionAnalysis:
     feeds = ids[0] in graph.instructions[ids[-1]].operands
     results = ids[-1:] if feeds else tuple(dict.fromkeys(ids[::-1]))
     part = simplify_part(graph, sorted(set(ids)), results)
-    work = [x for x in part.nodes if x.kind not in (*_GIVEN, Kind.FLAT)]
-    # A scalar's conversion is a call of its own, which is no part of any kernel.
-    nodes = frozenset(x for x in work if x.name != "full" or x.detail is _op_of(graph, x.origin))
+    nodes = frozenset(x for x in part.nodes if x.kind not in (*GIVEN, Kind.FLAT))
     roots = list(dict.fromkeys(part.results))
     kernel = Analysis.of(roots, nodes | set(roots))
     described = describe(graph, kernel, model)
@@ -65,7 +61,7 @@ def explain(graph: Graph, plan: Plan, model: CostModel) -> pb.ExplainResponse:
         for consumer in kernel.nodes:
             for ref in consumer.operands:
                 producer = buffer_of(ref.node)[0]
-                if producer.kind not in _GIVEN and producer.origin != consumer.origin:
+                if producer.kind not in GIVEN and producer.origin != consumer.origin:
                     is_fused = ref.node in kernel.nodes
                     reason = _reason(plan, producer, is_fused, is_written=producer in writers)
                     decisions[producer.origin, consumer.origin] = is_fused, reason
@@ -76,15 +72,10 @@ def explain(graph: Graph, plan: Plan, model: CostModel) -> pb.ExplainResponse:
 
 def _reason(plan: Plan, producer: Node, is_fused: bool, is_written: bool) -> str:
     if not producer.is_generated:
-        return (
-            f"{producer.name} runs in {'a library' if producer.kind is Kind.LIBRARY else 'Python'}"
-        )
-    verdict = plan.verdicts[producer]
-    return (
-        f"it shares the loop, and is also written, as {verdict}"
-        if is_fused and is_written
-        else verdict
-    )
+        return f"{producer.name} runs in a library"
+    if is_fused and is_written:
+        return f"it shares the loop, and is also written, as {plan.verdicts[producer]}"
+    return plan.verdicts[producer]
 
 
 def _hero(graph: Graph, kernel: Analysis, root: Node) -> int:
@@ -104,8 +95,3 @@ def _hero(graph: Graph, kernel: Analysis, root: Node) -> int:
                 reached[ref.node] = turn
                 pending.append(ref.node)
     return root.origin
-
-
-def _op_of(graph: Graph, number: int) -> object:
-    instruction = graph.instructions[number]
-    return instruction.detail if instruction.kind == OP else None

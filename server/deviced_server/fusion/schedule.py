@@ -10,9 +10,9 @@ from deviced_server.fusion import indices
 from deviced_server.fusion.analysis import results_of
 from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.lowering import LoopNest, lower
-from deviced_server.fusion.nodes import Kind, Node, Ref, memory_of
+from deviced_server.fusion.nodes import GIVEN, Kind, Node, Ref, memory_of
 from deviced_server.fusion.planner import Plan
-from deviced_server.fusion.program import Arithmetic, Call, Generated, Place, Program, Step, View
+from deviced_server.fusion.program import Calculation, Call, Generated, Place, Program, Step, View
 from deviced_server.fusion.workspace import Workspace
 
 Buffer = tuple[Node, int]  # The node that makes it, and which of its results it is.
@@ -56,7 +56,7 @@ class _Scheduler:
                 self._find_heirs(step, nest, arguments)
         nests: dict[LoopNest, int] = {}
         steps = []
-        work: Generated | Call | Arithmetic
+        work: Generated | Call
         for step, kernel in enumerate(kernels):
             made = [(root, n) for root in kernel.roots for n in range(len(results_of(root)))]
             for buffer in made:
@@ -81,6 +81,7 @@ class _Scheduler:
                 n for n, x in enumerate(results) if first[n] == n and _is_fresh(x)
             ),
             repeats={position: each for position, each in enumerate(first) if each != position},
+            prologue=tuple(map(self._calculation, self._plan.scalars)),
             constants=tuple(self._constants),
             steps=tuple(steps),
             workspace=Spec(self._workspace.nbytes, "uint8"),
@@ -109,7 +110,7 @@ class _Scheduler:
                     break
 
     def _is_ours(self, buffer: Buffer) -> bool:
-        is_given = buffer[0].kind in (Kind.PARAMETER, Kind.CONSTANT)
+        is_given = buffer[0].kind in GIVEN
         return not is_given and not _is_fresh(buffer) and buffer not in self._first_result
 
     def _allocate(self, buffer: Buffer) -> None:
@@ -129,8 +130,7 @@ class _Scheduler:
 
     def _release(self, buffer: Buffer) -> tuple[int, ...]:
         """Returns the slots to empty."""
-        node = buffer[0]
-        if not results_of(node) or buffer in self._first_result or buffer in self._heirs:
+        if buffer in self._first_result or buffer in self._heirs:
             return ()
         if _is_fresh(buffer):
             self._held_bytes -= _spec_of(buffer).nbytes
@@ -139,11 +139,11 @@ class _Scheduler:
             self._workspace.give_back(self._places[buffer].offset, _spec_of(buffer).nbytes)
         return ()
 
-    def _call(self, node: Node) -> Call | Arithmetic:
-        if node.kind is Kind.ARITHMETIC:
-            assert isinstance(node.type, type)
-            slots = tuple(self._place_of(each.node).slot for each in node.operands)
-            return Arithmetic(node.name, node.type, slots, self._place_of(node).slot)
+    def _calculation(self, node: Node) -> Calculation:
+        slots = tuple(self._place_of(each.node).slot for each in node.operands)
+        return Calculation(node.name, node.type, slots, self._place_of(node).slot)
+
+    def _call(self, node: Node) -> Call:
         op: Op = node.detail
         operands = tuple(map(self._view_of, node.operands))
         # A library may copy an operand that is not contiguous.
@@ -169,7 +169,7 @@ class _Scheduler:
         owner, _ = buffer = buffer_of(node)
         if owner.kind is Kind.PARAMETER:
             return Place(self._positions[owner.detail])
-        if buffer not in self._places:  # A constant, or a number that is yet to be worked out.
+        if buffer not in self._places:  # A constant, or a scalar.
             self._places[buffer] = Place(self._new_slot(owner.detail))
         return self._places[buffer]
 

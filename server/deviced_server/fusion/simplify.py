@@ -12,7 +12,7 @@ from deviced.common.ops import Op
 from deviced.common.spec import Spec
 from deviced_server.fusion import elementwise, reductions
 from deviced_server.fusion.network import NeedsLibrary, Network
-from deviced_server.fusion.nodes import Kind, Node, Ref, memory_of
+from deviced_server.fusion.nodes import GIVEN, Kind, Node, Ref, memory_of
 from deviced_server.fusion.reductions import Staging
 
 _MOST_VIA = 16  # Bounds the work on a long chain of views; it only shortens reports.
@@ -71,7 +71,7 @@ def _spell(
 ) -> Ref:
     number, kind, result, detail, _ = instruction
     if kind == graphs.ARITHMETIC:
-        return net.add(Kind.ARITHMETIC, detail, result, operands)
+        return net.add(Kind.SCALAR, detail, result, operands)
     if kind == graphs.PICK:
         return net.add(Kind.PICK, kind, result, operands, detail)
     if kind != graphs.OP:
@@ -104,7 +104,7 @@ def _view(net: Network, op: Op, operands: list[Ref]) -> Ref | None:
             return x
         case "zeros" | "empty" | "ones", []:
             return net.constant(np.array(op.name == "ones", result.dtype)).broadcast(result.shape)
-        case "full", [value] if not value.is_number or value.node.kind is Kind.CONSTANT:
+        case "full", [value]:
             with contextlib.suppress(NeedsLibrary):
                 if value.node.type is not float or result.dtype.kind == "f":
                     return net.convert(value, result.dtype).broadcast(result.shape)
@@ -116,7 +116,7 @@ def _owner(net: Network, result: Ref) -> Node:
     if result.is_number:  # An op with several results, which only an analysis asks for.
         return node
     is_all_of_it = result.is_contiguous and result.size == node.spec.size
-    if is_all_of_it and memory_of(node).kind not in (Kind.PARAMETER, Kind.CONSTANT):
+    if is_all_of_it and memory_of(node).kind not in GIVEN:
         memory_of(node).origins.extend(result.via)
         return memory_of(node)
     return net.copy(result).node

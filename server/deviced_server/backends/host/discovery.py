@@ -12,7 +12,7 @@ from deviced_server.backends.host import cgroups
 # The rest is headroom for libraries' scratch, the server and the machine's other programs.
 _MEMORY_SHARE = 0.8
 # Linux does not tell the memory's speed, and measuring it would slow every start.
-_BYTES_PER_CYCLE = 7
+_BYTES_PER_CYCLE = 8
 _CORES_TO_FILL_MEMORY = 12
 _DEFAULT_MHZ = 2500
 _VECTOR_FEATURE = re.compile(r"(s?sse|avx|amx|asimd|sve).*|fma|f16c|i8mm|bf16")

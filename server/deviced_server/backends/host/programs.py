@@ -47,6 +47,9 @@ class HostCode:
         def run(slots: Slots) -> None:
             kernel = library.kernels[nest]
             given = words(*[slots[slot].ctypes.data + offset for slot, offset in arguments])
+            if threads == 1:
+                kernel(given)
+                return
             helping = [helpers.submit(kernel, given) for _ in range(threads - 1)]
             kernel(given)
             for each in helping:

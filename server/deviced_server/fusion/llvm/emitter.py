@@ -228,15 +228,25 @@ class _Emitter:
             self._code.loop(0, count, partial(step, start, width))
 
     def _prefetch(self, scope: _Scope, depth: int) -> None:
-        """While the second pass works in the cache, the next row is on its way there."""
+        """While the second pass works in the cache, what the later ones need is on its way."""
         nest, layout = self._nest, self._layout
         if depth != 1 or not nest.outer or not layout.is_along_rows or scope.count != layout.width:
             return
-        for number, access in nest.loads.items():
-            if access.strides[layout.axis] == 1 and (step := access.strides[nest.outer - 1]):
+        wanted = [
+            (number, access._replace(offset=access.offset + step))  # The next row.
+            for number, access in nest.loads.items()
+            if (step := access.strides[nest.outer - 1])
+        ]
+        if depth < len(nest.passes):
+            wanted += [
+                (x.value, x.access) for x in nest.stores if not layout.streams(x, scope.count)
+            ]
+        for number, access in wanted:
+            if access.strides[layout.axis] == 1:
                 dtype = nest.values[number].dtype
-                ahead = self._address(scope, access._replace(offset=access.offset + step), dtype)
-                memory.prefetch(self._code, ahead, scope.count * dtype.itemsize)
+                memory.prefetch(
+                    self._code, self._address(scope, access, dtype), scope.count * dtype.itemsize
+                )
 
     # Values
 
@@ -277,30 +287,9 @@ class _Emitter:
     def _store(self, scope: _Scope, stores: list[Store]) -> None:
         # All loads come first, as a result may be written over an input.
         values = self._evaluate(scope, [each.value for each in stores])
-        for (access, _), value in zip(stores, values, strict=True):
-            self._put(
-                scope,
-                self._arrays[access.array],
-                access,
-                value,
-                self._streams(access, value, scope.count),
-            )
-
-    def _streams(self, access: Access, value: Lanes, count: int) -> bool:
-        """Says whether to write past the caches, which saves reading each line first."""
-        nest, layout, size = self._nest, self._layout, value.dtype.itemsize
-        stored = math.prod(
-            n for n, stride in zip(nest.sizes, access.strides, strict=True) if stride
-        )
-        steps = [stride for axis, stride in enumerate(access.strides) if axis != layout.axis]
-        if layout.tiling:
-            steps.append(nest.sizes[layout.axis])
-        return (
-            stored * size >= self._target.cache_bytes
-            and access.strides[layout.axis] == 1
-            and count == memory.padded(count)
-            and all(each * size % memory.LINE_BYTES == 0 for each in (count, *steps))
-        )
+        for store, value in zip(stores, values, strict=True):
+            streams = self._layout.streams(store, scope.count)
+            self._put(scope, self._arrays[store.access.array], store.access, value, streams)
 
     def _get(self, scope: _Scope, base: str, access: Access, dtype: np.dtype[Any]) -> Lanes:
         address = self._address(scope, access, dtype, base)

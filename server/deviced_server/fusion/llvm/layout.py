@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from deviced_server.fusion import indices
 from deviced_server.fusion.analysis import MIN_TILE
-from deviced_server.fusion.lowering import FOLD, LoopNest
+from deviced_server.fusion.lowering import FOLD, LoopNest, Store
 
 # A load of a stride up to this takes all that it spans, and drops the rest.
 MAX_SHUFFLED_STRIDE = 4
+LINE_BYTES = 64
 
 _MAX_KEPT_BYTES = 256 << 10  # They are on the stack.
 _WORTH_KEEPING = 6
@@ -25,7 +26,7 @@ _LINE_COST = 4
 @dataclass(frozen=True)
 class Target:
     vector_bytes: int
-    # Kernels that touch more than this write past the caches.
+    # A result of this size is written past the caches.
     cache_bytes: int
     saturates_conversions: bool
 
@@ -40,6 +41,7 @@ class Tiling(NamedTuple):
 class Layout:
     def __init__(self, nest: LoopNest, target: Target) -> None:
         self._nest = nest
+        self._cache_bytes = target.cache_bytes
         self._widest = max(each.dtype.itemsize for each in nest.values)
         self.lanes = target.vector_bytes // self._widest
         self.tiling = self._tile()
@@ -59,6 +61,21 @@ class Layout:
                 pieces.append((start, width, count))
                 start += width * count
         return pieces
+
+    def streams(self, store: Store, count: int) -> bool:
+        """Says whether to write this many lanes past the caches, which saves reading them first."""
+        nest, strides = self._nest, store.access.strides
+        size = nest.values[store.value].dtype.itemsize
+        stored = math.prod(n for n, stride in zip(nest.sizes, strides, strict=True) if stride)
+        steps = [stride for axis, stride in enumerate(strides) if axis != self.axis]
+        if self.tiling:  # The last tile starts this far from the end.
+            steps.append(nest.sizes[self.axis])
+        return (
+            stored * size >= self._cache_bytes
+            and strides[self.axis] == 1
+            and count % self.lanes == 0
+            and all(each * size % LINE_BYTES == 0 for each in (count, *steps))
+        )
 
     def _vectors_at_a_time(self, target: Target) -> int:
         """Several hide their instructions' latency, and take longer to compile."""

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from deviced_server.fusion.llvm.code import BOOL, BYTE, NON_TEMPORAL, Code, Lanes
-from deviced_server.fusion.llvm.layout import MAX_SHUFFLED_STRIDE
+from deviced_server.fusion.llvm.layout import LINE_BYTES, MAX_SHUFFLED_STRIDE
 
-LINE_BYTES = 64
 _BLOCK = 4  # Every vector unit transposes this square quickly.
 
 
@@ -49,7 +48,7 @@ def prefetch(code: Code, address: str, nbytes: int) -> None:
     code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
     for offset in range(0, nbytes, LINE_BYTES):
         line = code.address(address, BYTE, offset)
-        code.do(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 2, i32 1)")
+        code.do(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)")
 
 
 def transposed(

@@ -46,7 +46,10 @@ def _truncate(x: Lanes, dtype: np.dtype[Any], saturates: bool) -> Lanes:
 def _extreme(wins: Callable[[Lanes, Lanes], Lanes], a: Lanes, b: Lanes) -> Lanes:
     """A NaN wins, and between equals the second does."""
     chosen = wins(a, b).select(a, b)
-    return a.differs(a).select(a, chosen) if a.dtype.kind == "f" else chosen
+    if a.dtype.kind != "f":
+        return chosen
+    bits = chosen.bits  # All ones is a NaN, and an `or` is cheaper than a second select.
+    return (bits | a.differs(a).cast("sext", bits.dtype)).view(a.dtype)
 
 
 def _floor_divide(a: Lanes, b: Lanes) -> Lanes:

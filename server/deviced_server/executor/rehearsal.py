@@ -1,0 +1,66 @@
+"""Times each kernel of a graph on stand-in data."""
+
+import contextlib
+import time
+from typing import Any
+
+import numpy as np
+
+from deviced.common.errors import Error
+from deviced.common.ops import Operand, Placement
+from deviced.common.ops.table import phantom
+from deviced.common.spec import Spec
+from deviced_server.backends.driver import Driver, Kernel, Slots
+from deviced_server.executor.graphs import LoadedGraph, run_steps
+from deviced_server.executor.work import Array, Launch
+
+_FEWEST_TURNS, _MOST_TURNS = 2, 5
+_ENOUGH_SECONDS = 1.0
+# Floats at which the common functions are defined. As integers they are 0, a valid index.
+_PATTERN = np.random.default_rng(0).uniform(0.1, 0.9, 4099)
+_NUMBERS = {float: 0.5, complex: 0.5j, int: 1, bool: True}
+
+
+def rehearsal(graph: LoadedGraph, driver: Driver, seconds: dict[int, float]) -> Launch:
+    """Returns a launch that enters each step's best time, up to one that the stand-ins fail."""
+    program = graph.program
+
+    def take_a_turn(slots: Slots) -> None:
+        run_steps(program.prologue, (), slots)
+        for number, step in enumerate(graph.steps):
+            began = time.perf_counter()
+            run_steps((), [step], slots)
+            took = time.perf_counter() - began
+            seconds[number] = min(seconds.get(number, took), took)
+
+    def rehearse(slots: Slots) -> None:
+        slots[: len(program.operands)] = (_stand_in(each, driver) for each in program.operands)
+        deadline = time.perf_counter() + _ENOUGH_SECONDS
+        for turn in range(_MOST_TURNS):
+            if turn < _FEWEST_TURNS or time.perf_counter() < deadline:
+                with contextlib.suppress(Error, ValueError, OverflowError):
+                    take_a_turn(slots)
+        first = len(program.operands)
+        for position in program.made_by_library:  # Its step may not have run.
+            slots[first + position] = phantom(program.results[position])
+
+    operand_bytes = sum(each.nbytes for each in program.operands if isinstance(each, Spec))
+    kernel = Kernel(
+        program.results, rehearse, Placement.OUT, graph.kernel.scratch_bytes + operand_bytes
+    )
+    return graph.new_launch(
+        kernel, (), [None] * len(program.operands), [*map(Array, kernel.outputs)]
+    )
+
+
+def _stand_in(operand: Operand, driver: Driver) -> Any:
+    if not isinstance(operand, Spec):
+        return _NUMBERS.get(operand)
+    flat, pattern = (
+        driver.allocate(operand.nbytes).view(operand.dtype),
+        _PATTERN.astype(operand.dtype),
+    )
+    rest = operand.size % len(pattern)
+    flat[:rest] = pattern[:rest]
+    flat[rest:].reshape(-1, len(pattern))[:] = pattern
+    return flat
