@@ -26,7 +26,8 @@ test-image: $(ENVIRONMENT)
 # With PEERS= it installs no peer, and skips those that are absent.
 bench: $(ENVIRONMENT) $(PEERS)
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(CHART)
-	for each in overhead load workloads transfers growth footprint; do \
+	$(BIN)/python benchmarks/fusion.py .venv-peers/bin/python
+	for each in planning overhead load workloads transfers growth footprint; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 

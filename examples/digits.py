@@ -19,7 +19,6 @@ import deviced
 WORKERS = 4
 SUB_STREAMS = 3
 PASSES = 200
-OPS_PER_BATCH = 6
 LAYERS = ("hidden_weights", "hidden_bias", "output_weights", "output_bias")
 
 
@@ -38,15 +37,8 @@ def fit(images: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(LAYERS, (hidden, hidden_bias, output, output_bias), strict=True))
 
 
-def classify(stream: deviced.aio.Stream, images: deviced.Array, weights: list) -> deviced.Array:
-    """Queues the network's ops. Nothing here waits for the server."""
-    hidden = stream.run("add", stream.run("matmul", images, weights[0]), weights[1])
-    hidden = stream.run("maximum", hidden, 0)
-    scores = stream.run("add", stream.run("matmul", hidden, weights[2]), weights[3])
-    return stream.run("argmax", scores, axis=1)
-
-
-def classify_in_numpy(images: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
+def classify(images: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
+    """Plain NumPy. It runs here as the check, and on the device as a fused graph."""
     hidden = np.maximum(images @ weights[0] + weights[1], 0)
     return np.argmax(hidden @ weights[2] + weights[3], axis=1)
 
@@ -73,13 +65,14 @@ async def work(address: str) -> Report:
         weights = [await model.get(name) for name in LAYERS]
 
         async with executor.create_stream("digits") as stream:
-            expected = classify_in_numpy(images, [await stream.download(w) for w in weights])
+            expected = classify(images, [await stream.download(w) for w in weights])
 
             async def classify_part(part: np.ndarray, wanted: np.ndarray) -> None:
                 async with stream.sub_stream() as sub:
                     batch = sub.upload(part)
+                    graph = deviced.trace(classify, batch, weights)
                     for _ in range(PASSES):
-                        found = await sub.download(classify(sub, batch, weights))
+                        found = await sub.download(sub.run(graph, batch, weights))
                         np.testing.assert_array_equal(found, wanted)
 
             started = time.monotonic()
@@ -106,10 +99,10 @@ def main() -> None:
 
     images = sum(each.images for each in reports)
     seconds = max(each.ended for each in reports) - min(each.started for each in reports)
-    ops = WORKERS * SUB_STREAMS * PASSES * OPS_PER_BATCH
+    runs = WORKERS * SUB_STREAMS * PASSES
     print(f"clients:     {WORKERS} processes, with {SUB_STREAMS} sub-streams each")
     print(f"executors:   {len({each.executor_pid for each in reports})} opened")
-    print(f"primitives:  {cache.size} distinct, {cache.builds} built, for {ops:,} ops")
+    print(f"graphs:      {cache.size} distinct, {cache.builds} compiled, for {runs:,} runs")
     print(
         f"weights:     fitted by {sum(each.fitted for each in reports)} client, "
         f"{container.size_bytes:,} bytes in the container, {in_use:,} bytes on the device"
@@ -118,7 +111,7 @@ def main() -> None:
         f"results:     all {images:,} equal NumPy's; "
         f"{reports[0].held_out_accuracy:.1%} of held-out digits are right"
     )
-    print(f"rate:        {images / seconds:,.0f} images/s, {ops / seconds:,.0f} ops/s")
+    print(f"rate:        {images / seconds:,.0f} images/s")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ INVALID, NOT_FOUND, EXISTS = "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS"
 ADD = op("add", spec(2), spec(2))
 SCALE = op("multiply", spec(2), {"scalar": "SCALAR_TYPE_FLOAT"})
 ARRAY, NEW = 2, 50
+X = {"parameter": {"array": spec(2)}}
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +29,11 @@ def _a_bystander_loses_nothing(client, executor, stream):
 
 def run(*inputs, **fields):
     return {"stream": 1, "run": {"inputs": inputs, "outputs": [NEW]} | fields}
+
+
+def graph(*instructions, outputs=None):
+    last = [len(instructions) - 1] if instructions else []
+    return {"graph": {"instructions": instructions, "outputs": outputs or last}}
 
 
 def inline(array_spec, data=b""):
@@ -56,6 +62,18 @@ async def assert_refused(call, code, cause):
         (run(ARRAY, ARRAY, outputs=[ARRAY]), ADD, EXISTS, "handle 2 is in use"),
         (run(ARRAY, ARRAY, outputs=[0]), ADD, INVALID, "must not be 0"),
         (run(), {}, INVALID, "descriptor is empty"),
+        (run(), graph(), INVALID, "results are one or more arrays"),
+        (run(), graph(X, outputs=[1]), INVALID, "there is no instruction 1"),
+        (run(), graph(X, {}), INVALID, "instruction 1: it is empty"),
+        (run(), graph(X, {"op": "exp", "operands": [1]}), INVALID, "does not come before it"),
+        (run(), graph(X, {"op": "matmul", "operands": [0]}), INVALID, "instruction 1: matmul"),
+        (run(), graph(X, {"pick": 0, "operands": [0]}), INVALID, "needs one op with"),
+        (run(), graph(X, {"arithmetic": "neg", "operands": [0]}), INVALID, "on scalars are"),
+        (run(), graph({"literal": {}}), INVALID, "results are one or more arrays"),
+        (run(), graph({"constant": {"spec": spec(2)}}), INVALID, "its data has 0"),
+        (run(), graph(*[{}] * 500), INVALID, "instruction 0: it is empty"),
+        (run(), graph(*[{}] * 100_001), INVALID, "too many instructions"),
+        (run(ARRAY, ARRAY), graph(X), INVALID, "the graph was built for (float32[2])"),
         (run(), op("eval"), INVALID, "no op named 'eval'"),
         (run(), op("é" * 50_000), INVALID, "no op named"),
         (run(), op("x" * 300_000), INVALID, "too many bytes in a descriptor"),

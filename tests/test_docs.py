@@ -1,13 +1,18 @@
 """The manual's code runs, and its lists are complete."""
 
+import json
+import math
 import re
 import shutil
 import sys
 
 import pytest
 
+import deviced
 from deviced.common.ops import OPS
+from deviced.habits.functions import FUNCTIONS
 from support.processes import BIN, ROOT, run
+from support.raw import upload
 
 
 def page(name):
@@ -18,7 +23,7 @@ def blocks(name, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page(name))
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/numpy.md"])
 def test_the_python_examples_run(own_address, lane, name):
     examples = [each for each in blocks(name, "python") if lane == "on" or ".view" not in each]
     program = "\n".join(examples)
@@ -39,6 +44,20 @@ def test_the_grpcurl_session_prints_what_it_shows(address):
 
 def test_every_op_is_listed():
     assert set(OPS) <= set(re.findall(r"`(\w+)`", page("docs/ops.md")))
+
+
+def test_every_numpy_function_is_listed():
+    assert deviced.Array  # Its import fills the table.
+    listed = re.findall(r"`(?:linalg\.)?(\w+)`", page("docs/numpy.md"))
+    assert [each.__name__ for each in FUNCTIONS if each.__name__ not in listed] == []
+
+
+async def test_the_graph_in_json_runs(raw):
+    (text,) = blocks("docs/protocol.md", "json")
+    command = {"inputs": [2], "scalars": [{"float_value": 0.5}], "outputs": [3]}
+    commands = upload(1, 2, [0, 2]), {"stream": 1, "run": command}
+    await raw.enqueue(*commands, descriptors=[json.loads(text)])
+    assert (await raw.read(3)).tolist() == pytest.approx([1, math.e])
 
 
 def test_every_limit_is_listed_with_its_value(client):

@@ -7,11 +7,11 @@ import pytest
 from support.processes import ROOT, run
 
 
-def test_the_demo_shares_one_executor_each_primitive_and_the_weights():
+def test_the_demo_shares_one_executor_one_graph_and_the_weights():
     done = run(sys.executable, ROOT / "examples/digits.py")
     assert done.returncode == 0, done.stderr
     assert "1 opened" in done.stdout
-    assert "6 distinct, 6 built" in done.stdout
+    assert "1 distinct, 1 compiled" in done.stdout
     assert re.search(r"by 1 client, ([\d,]+) bytes in the container, \1 bytes on the", done.stdout)
 
 

@@ -2,12 +2,21 @@
 
 import itertools
 import math
+import re
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import deviced
 from deviced.common.ops import OPS
+from deviced.v1.device_pb2 import DeviceDescription
+from deviced_server.fusion.cost import CostModel
+from deviced_server.fusion.llvm.emitter import emit
+from deviced_server.fusion.llvm.layout import Target
+from deviced_server.fusion.planner import plan
+from deviced_server.fusion.schedule import schedule
+from deviced_server.fusion.simplify import simplify
 from support.oracle import assert_same, in_numpy, ulps
 from support.random_graphs import random_function
 
@@ -248,3 +257,27 @@ def test_random_graphs(fused, most_elements, seeds):
             assert_same(fused(function, *operands), in_numpy(function, *operands))
         except Exception as failure:
             raise AssertionError(f"seed {seed}:\n{deviced.trace(function, *operands)}") from failure
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "vector_bytes"),
+    [("aarch64-linux-gnu", "neoverse-n1", 16), ("x86_64-linux-gnu", "icelake-server", 64)],
+)
+def test_other_cpus_get_vector_code(triple, cpu, vector_bytes):
+    def function(x, y):
+        return np.tanh(x.T).astype("i2"), np.log(np.exp(x).sum(1)), np.sin(y) // 2 > y.max(0)
+
+    specs = deviced.Spec((999, 1001), "float32"), deviced.Spec((999, 70), "float64")
+    graph = deviced.trace(function, *specs)
+    model = CostModel(
+        DeviceDescription(
+            core_count=8, vector_bytes=vector_bytes, clock_hz=10**9, memory_bandwidth=10**10
+        )
+    )
+    _, nests = schedule(graph, plan(simplify(graph, model.staging), model), model)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    module = llvm.parse_assembly(emit(nests, Target(vector_bytes, 1 << 20, "aarch64" in triple)))
+    multiply_add = r"fmla\s+v\d+\.4s" if "aarch64" in triple else r"vfmadd\d+ps.*zmm"
+    assert re.search(multiply_add, machine.emit_assembly(module))

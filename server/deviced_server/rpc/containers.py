@@ -41,7 +41,9 @@ class ContainerService:
 
     async def ListResources(self, request: pb.ListResourcesRequest) -> pb.ListResourcesResponse:
         held = self._runtime.executor(request.executor_id).containers.resources(request.container)
-        names, token = page({name: name for name in held}, request)
+        names, token = page(
+            {x: x for x in held}, request, lambda x: _describe(x, held[x]).ByteSize()
+        )
         resources = [_describe(name, held[name]) for name in names]
         return pb.ListResourcesResponse(resources=resources, next_page_token=token)
 

@@ -38,7 +38,9 @@ class PrimitiveService:
 
     async def ListPrimitives(self, request: pb.ListPrimitivesRequest) -> pb.ListPrimitivesResponse:
         infos, token = page(
-            {numeric_key(each.serial): each.describe() for each in self._cache}, request
+            {numeric_key(each.serial): each.describe() for each in self._cache},
+            request,
+            pb.Primitive.ByteSize,
         )
         return pb.ListPrimitivesResponse(primitives=infos, next_page_token=token)
 
