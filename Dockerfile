@@ -6,12 +6,16 @@ RUN python3 -m venv /opt/deviced
 COPY pyproject.toml README.md LICENSE /source/
 COPY client /source/client
 COPY server /source/server
-RUN /opt/deviced/bin/pip install --no-cache-dir /source
+# For NVIDIA's cards: --build-arg EXTRAS=cuda. CUDA's libraries come as wheels, and the driver from
+# the host, by `docker run --gpus all`.
+ARG EXTRAS=""
+RUN /opt/deviced/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE_IMAGE}
 RUN useradd --system --uid 10001 --create-home deviced
 COPY --from=build /opt/deviced /opt/deviced
 ENV PATH=/opt/deviced/bin:$PATH
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 WORKDIR /home/deviced
 

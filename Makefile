@@ -5,9 +5,11 @@ BIN := .venv/bin
 ENVIRONMENT := .venv/installed
 GENERATOR := .venv-protos/installed
 PEERS ?= .venv-peers/installed
+CUDA := .venv/cuda-installed
+GPU_PEERS ?= .venv-gpu-peers/installed
 GENERATE := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" scripts/generate-stubs
 
-.PHONY: demo serve test test-image bench lint protos check-protos clean
+.PHONY: demo serve test test-image test-gpu bench bench-gpu lint protos check-protos clean
 
 demo: $(ENVIRONMENT)
 	$(BIN)/python examples/digits.py
@@ -23,11 +25,19 @@ test: $(ENVIRONMENT)
 test-image: $(ENVIRONMENT)
 	$(BIN)/pytest -m image $(ARGS)
 
+# Needs an NVIDIA card and its driver.
+test-gpu: $(CUDA)
+	$(BIN)/pytest tests/conformance tests/test_cuda_compiling.py -k "gpu or cuda" \
+		--expect-devices=gpu:0 --thorough --no-skips $(ARGS)
+
+bench-gpu: $(CUDA) $(GPU_PEERS)
+	$(BIN)/python benchmarks/card.py .venv-gpu-peers/bin/python
+
 # With PEERS= it installs no peer, and skips those that are absent.
 bench: $(ENVIRONMENT) $(PEERS)
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(CHART)
 	$(BIN)/python benchmarks/fusion.py .venv-peers/bin/python
-	for each in planning overhead load workloads transfers growth footprint; do \
+	for each in planning opencl overhead load workloads transfers growth footprint; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 
@@ -56,10 +66,14 @@ $(ENVIRONMENT): pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+$(CUDA): $(ENVIRONMENT)
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	touch $@
+
 # One by one, so that a peer with no build for this machine costs only itself.
-.venv-peers/installed: benchmarks/peer-requirements.txt
-	$(PYTHON) -m venv .venv-peers
-	-xargs -n 1 .venv-peers/bin/pip install --quiet < $<
+.venv%peers/installed: benchmarks/requirements%peers.txt
+	$(PYTHON) -m venv $(@D)
+	-xargs -n 1 $(@D)/bin/pip install --quiet < $<
 	touch $@
 
 $(GENERATOR): scripts/generator-requirements.txt

@@ -10,6 +10,7 @@ import numpy
 
 # Rows and columns. Each function derives its operands' shapes from them.
 SIZES = {"small": (16, 256), "large": (4096, 4096), "odd": (3001, 2053)}
+CARD_SIZE = (8192, 8192)
 DTYPES = ("float32", "float64")
 
 
@@ -97,7 +98,7 @@ def _uniform(shape: tuple[int, ...], lowest: float, highest: float) -> list[Any]
     return [shape, lowest, highest]
 
 
-CASES = {
+HOST_CASES = {
     "GELU": Case(gelu, lambda r, c: [(r, c), (c,)]),
     "softmax": Case(softmax, lambda r, c: [(r, c)]),
     "layer norm": Case(layer_norm, lambda r, c: [(r, c), (c,), (c,)]),
@@ -123,6 +124,11 @@ CASES = {
         ],
     ),
 }
+CASES = HOST_CASES | {
+    "copy": Case(lambda np, x: x.copy(), lambda r, c: [(r, c)]),
+    "matmul": Case(lambda np, a, b: a @ b, lambda r, c: [(r, c), (c, r)]),
+}
+CARD_CASES = [each for each in CASES if each != "distances"]  # NumPy's check of it takes 4 GiB.
 
 
 def operands_for(name: str, size: str, dtype: str) -> list[Any]:
@@ -134,12 +140,12 @@ def operands_for(name: str, size: str, dtype: str) -> list[Any]:
         shape, lowest, highest = (wanted, -3, 3) if isinstance(wanted, tuple) else wanted
         return random.random(shape, dtype) * (highest - lowest) + lowest
 
-    return list(map(make, CASES[name].operands(*SIZES[size])))
+    return list(map(make, CASES[name].operands(*SIZES.get(size, CARD_SIZE))))
 
 
 def seconds_per_call(call: Callable[[], Any], size: str, wait: Callable[[Any], Any] = id) -> float:
-    """The median of several rounds. In each, one large call or many small ones, and one wait."""
-    calls, times = 200 if size == "small" else 1, []
+    """The median of several rounds. In each, one long call or many short ones, and one wait."""
+    calls, times = {"small": 200, "card": 20}.get(size, 1), []
     while len(times) < 5 or (len(times) < 25 and sum(times) < 0.3):
         began = time.perf_counter()
         for _ in range(calls):

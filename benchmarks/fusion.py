@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import deviced
-from functions import CASES, DTYPES, SIZES, assert_close, operands_for, seconds_per_call
+from functions import CASES, DTYPES, HOST_CASES, SIZES, assert_close, operands_for, seconds_per_call
 from isolation import stay_on_loopback
 from timing import print_table
 
@@ -111,7 +111,7 @@ def main(peers_python: str, *sizes: str) -> None:
         executor = client.get_or_create_executor("cpu:0")
         executor.get_or_create_primitive(deviced.trace(np.exp, np.ones(1)))  # Loads the compiler.
         for size in sizes or SIZES:
-            for case in ((name, size, dtype) for name in CASES for dtype in DTYPES):
+            for case in ((name, size, dtype) for name in HOST_CASES for dtype in DTYPES):
                 print(json.dumps(case), file=peers.stdin, flush=True)
                 theirs = json.loads(peers.stdout.readline())
                 time.sleep(0.2)  # Their threads spin for a while.

@@ -48,13 +48,13 @@ def graph_of(block: Any, instructions: int) -> deviced.Graph:
 
 def print_planning() -> None:
     """In this process, as only here can the analysis cache be turned off."""
-    model, rows = CostModel(discover(1, 0)[0].description), []
+    model, rows = CostModel(discover(1, 0).devices[0].description), []
     for block, size in itertools.product((transformer, chain), SIZES):
         graph, times = graph_of(block, size), []
         gc.disable()  # As in the process that compiles large graphs.
         for capacity in (MAX_FUSION_ANALYSES, 0):
             began = time.perf_counter()
-            planned = plan(simplify(graph, model.staging), model, capacity)
+            planned = plan(simplify(graph, model), model, capacity)
             times.append(time.perf_counter() - began)
         gc.enable()
         count, (cached, uncached) = len(graph.instructions), times

@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 import deviced
+from support.devices import EVERY_ACCELERATOR
 from support.oracle import downloaded
 from support.raw import Raw
 
@@ -18,6 +19,10 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption(
+        "--expect-devices", default="", help="fail without these, as in gpu:0,opencl:0"
+    )
+    parser.addoption("--thorough", action="store_true", help="run every case on accelerators too")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,6 +38,7 @@ def _no_settings_from_the_shell(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [each for each in os.environ if each.startswith("DEVICED_")]:
             patch.delenv(name)
+        patch.setenv("DEVICED_ACCELERATORS", "none")  # Those tests that want them ask for them.
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
@@ -75,10 +81,18 @@ def stream(executor):
 
 
 @pytest.fixture(scope="session")
-def whole_host():
-    """An executor of all cores, for tests of what it computes, where the route does not matter."""
-    with deviced.local_server(disk_cache_bytes=0) as address, deviced.connect(address) as client:
-        yield client.get_or_create_executor("cpu:0")
+def machine():
+    """A client of a server with every device, for tests where the route does not matter."""
+    with (
+        deviced.local_server(accelerators=EVERY_ACCELERATOR, disk_cache_bytes=0) as address,
+        deviced.connect(address) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def whole_host(machine):
+    return machine.get_or_create_executor("cpu:0")
 
 
 @pytest.fixture

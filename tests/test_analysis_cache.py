@@ -167,7 +167,7 @@ def test_a_plan_is_the_same_without_the_cache_and_has_no_stale_analysis(seed):
         core_count=4, vector_bytes=32, clock_hz=10**9, memory_bandwidth=10**10
     )
     model, (function, operands) = CostModel(device), random_function(seed, 600_000)
-    graph = simplify(deviced.trace(function, *operands), model.staging)
+    graph = simplify(deviced.trace(function, *operands), model)
 
     def facts(kernel):
         return kernel.nodes, kernel.roots, kernel.sizes, kernel.bytes_read, round(kernel.flops)

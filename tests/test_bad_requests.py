@@ -170,18 +170,21 @@ WORDS = [*OPS, *KEYS, "float32", "cpu:0"]
 NUMBERS = [0, 0, 1, 1, 1, 2, 2, 3, 4, 5, -1, 2**31 - 1, 2**63 - 1]
 
 
+_THAT_WAIT = "Attach", "GetOrCreateResource", "GetDeviceState", "WatchDevices"
+
+
 def scramble(message, rng, raw, depth=0):
     """Fills a message with values that are plausible enough to get past the first checks."""
     for field in rng.sample(list(message.DESCRIPTOR.fields), len(message.DESCRIPTOR.fields)):
         slot = getattr(message, field.name)
         if field.name in raw.scope and rng.random() < 0.95:
             setattr(message, field.name, raw.scope[field.name])
-        elif field.name in ("after", "sequence") or depth > 7 or rng.random() < 0.15:
+        elif field.name in ("after", "sequence", "sandbox") or depth > 7 or rng.random() < 0.15:
             continue
         elif field.message_type and field.message_type.GetOptions().map_entry:
             for key in rng.sample(KEYS, rng.randrange(3)):
-                if isinstance(slot[key], int):
-                    slot[key] = rng.randrange(5)
+                if isinstance(slot[key], int | str):
+                    slot[key] = rng.choice(range(5) if type(slot[key]) is int else WORDS)
                 else:
                     scramble(slot[key], rng, raw, depth + 1)
         elif field.message_type:
@@ -212,7 +215,7 @@ async def test_scrambled_requests_never_end_in_an_internal_error(raw):
         "CreateLease",
         "SetPrimitiveCacheCapacity",
     )
-    names = [each for each in METHODS if each not in (*spared, "Attach", "GetOrCreateResource")]
+    names = [each for each in METHODS if each not in (*spared, *_THAT_WAIT)]
     codes = set()
     for _ in range(60):
         own = await Raw.open(raw.channel)

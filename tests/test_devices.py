@@ -2,7 +2,7 @@ import pytest
 
 import deviced
 from deviced import DeviceName
-from deviced.v1.device_pb2 import Device
+from deviced.v1.device_pb2 import Device, Finding
 from deviced_server.core.device_manager import DeviceManager
 
 TASK = "/job:localhost/replica:0/task:0"
@@ -74,6 +74,6 @@ def test_the_job_names_devices_and_the_default_container():
 def test_the_manager_takes_no_devices_and_refuses_duplicates():
     task = DeviceName.parse(TASK)
     assert DeviceManager(task, []).debug_string() == ""
-    assert DeviceManager(task, [Device(name="CPU:0")]).mapping_string() == ""
+    assert DeviceManager(task, [Finding(devices=[Device(name="CPU:0")])]).mapping_string() == ""
     with pytest.raises(deviced.InvalidArgument, match="taken"):
-        DeviceManager(task, [Device(name="CPU:0"), Device(name="CPU:0")])
+        DeviceManager(task, [Finding(devices=[Device(name="CPU:0")] * 2)])

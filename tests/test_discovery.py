@@ -33,7 +33,7 @@ def machine(tmp_path):
 
     def devices(count=1, files=None):
         write(files or {})
-        return discover(count, 0, tmp_path, set(range(8)))
+        return discover(count, 0, tmp_path, set(range(8))).devices
 
     return devices
 

@@ -11,6 +11,7 @@ import pytest
 import deviced
 from deviced.common.ops import OPS
 from deviced.habits.functions import FUNCTIONS
+from support.devices import open_executor
 from support.processes import BIN, ROOT, run
 from support.raw import upload
 
@@ -30,6 +31,15 @@ def test_the_python_examples_run(own_address, lane, name):
     done = run(sys.executable, "-W", "error", "-c", program, env={"DEVICED_ADDRESS": own_address})
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout
+
+
+def test_the_source_kernel_runs(request, machine):
+    open_executor(request.config, machine, "opencl:0")
+    (program,) = blocks("docs/accelerators.md", "python")
+    done = run(
+        sys.executable, "-W", "error", "-c", program, env={"DEVICED_ADDRESS": machine.address}
+    )
+    assert (done.stdout, done.stderr) == ("scaling by 2.0\n3072.0\n", "")
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["grpcurl", "jq"])), reason="needs grpcurl and jq")

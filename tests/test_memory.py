@@ -1,6 +1,7 @@
 import asyncio
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -113,7 +114,8 @@ def test_idle_blocks_are_reused_given_up_at_need_and_returned_in_time(executor, 
 
 @given(st.lists(st.tuples(st.sampled_from(["take", "claim", "free"]), st.integers(0, 600))))
 def test_the_pool_stays_inside_its_limit_and_lends_no_block_twice(steps):
-    pool, held = MemoryPool("CPU:0", 1000, lambda size: np.empty(size, np.uint8)), []
+    driver = SimpleNamespace(is_host=True, allocate=lambda size: np.empty(size, np.uint8))
+    pool, held = MemoryPool("CPU:0", 1000, driver), []
 
     def footprint():
         return sum(each.nbytes if each.block is None else len(each.block) for each in held)

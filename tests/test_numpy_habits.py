@@ -1,6 +1,7 @@
 """NumPy code gives NumPy's results on Arrays and on tracers, or says what it cannot do."""
 
 import asyncio
+import contextlib
 import gc
 import re
 import threading
@@ -28,6 +29,7 @@ EXPRESSIONS = """
 x + v; 2 - x; x * 0.5; 1 / x; x // 0.3; x % 2; x ** 2; 2 ** x; -x; +x; abs(x); divmod(i, 2)
 i & 1; i | i; 3 ^ i; ~i; i << 2; 64 >> abs(i); (x > 0) ** 2; np.power(x > 0, 2); np.divmod(7, i)
 x < v; x <= 0; x > 0; 0 >= x; x == x; x != v; x @ v; v @ x.T; HOST + x; HOST @ x.T; x * [2] * 6
+divmod(7, i); x.astype(dtype=int); np.squeeze(a=x[:1]); np.moveaxis(a=c, source=0, destination=1)
 np.float32(2) * x; np.float64(2) * x; x + np.int8(1); i + True; x * 1j
 np.exp(x); np.maximum(x, 0); np.arctan2(x, v); np.abs(i); np.mod(i, 3); np.true_divide(i, 2)
 np.radians(x); np.rad2deg(i); np.fabs(i); np.rint(x); np.exp2(x); np.vecdot(x, v)
@@ -118,6 +120,9 @@ def test_every_function_is_tried():
         (lambda x: np.zeros((4, 6)).__iadd__(x), "add into a NumPy array"),
         (lambda x: x[x > 0], "mask"),
         (lambda x: x[: x.argmax()], "slice"),
+        (lambda x: np.roll(x, x.argmax()), "roll"),
+        (lambda x: np.pad(x, x.argmax()), "pad"),
+        (lambda x: x.flatten("F"), "numpy.ravel"),
         (lambda x: x.__setitem__(0, 1), "assigning"),
         (lambda x: np.linalg.norm(x, "nuc"), "ord='nuc'"),
         (lambda x: x + np.ma.array(HOST), "masked"),
@@ -140,6 +145,12 @@ def test_indices_are_checked_on_each_axis(stream):
         x[3]
     with pytest.raises(deviced.InvalidArgument, match="index 3 is out of bounds"):
         np.asarray(x[[0], [3]])
+
+
+@pytest.mark.parametrize("call", ["np.swapaxes(x, 0, 5)", "np.split(x, 3)", "np.roll(x, 1, 5)"])
+def test_a_wrong_axis_or_size_is_an_invalid_argument(call):
+    with pytest.raises(deviced.InvalidArgument, match=call[3:7]):
+        deviced.trace(as_function(call), *NAMES.values())
 
 
 def test_in_place_operators_leave_other_names_alone_and_keep_the_type(stream):
@@ -189,11 +200,13 @@ def test_the_default_stream_does_not_keep_a_dropped_client(address, client):
         gc.enable()
 
 
-async def test_each_task_has_its_own_current_stream(aio_executor):
+@pytest.mark.parametrize("has_block", [True, False])
+async def test_each_task_has_its_own_current_stream(aio_executor, has_block):
     x = aio_executor.create_stream().upload([1.0, 2.0])
 
     async def work(index):
-        async with aio_executor.create_stream() as stream:
+        stream = aio_executor.create_stream()
+        async with stream if has_block else contextlib.nullcontext():
             await asyncio.sleep(0)
             picked = x[[index]]
             await asyncio.sleep(0)

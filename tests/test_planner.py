@@ -1,15 +1,24 @@
 """What is fused and why, as `explain` tells it; and what a graph costs in memory and in waiting."""
 
 import json
+import re
 import shutil
 import subprocess
 
+import llvmlite.binding as llvm
 import numpy as np
 import psutil
 import pytest
 
 import deviced
 from deviced import Spec
+from deviced.v1.device_pb2 import DeviceDescription
+from deviced_server.fusion.cost import CostModel
+from deviced_server.fusion.llvm.emitter import emit
+from deviced_server.fusion.llvm.layout import Target
+from deviced_server.fusion.planner import plan as plan_fusion
+from deviced_server.fusion.schedule import schedule
+from deviced_server.fusion.simplify import simplify
 from support.oracle import assert_same
 from support.processes import BIN, run, wait_until
 
@@ -114,6 +123,14 @@ def test_intermediates_reuse_memory(whole_host):
     assert (len(plan.kernels), plan.workspace_bytes) == (60, 2 * operands[0].nbytes)
     assert all(each.measured_seconds > 0 and each.predicted_seconds > 0 for each in plan.kernels)
     assert plan.analyses.hits > 0
+
+
+def test_a_sum_of_many_products_keeps_few_of_them(explain):
+    def experts(x, weights):
+        return sum(x @ each for each in weights)
+
+    plan = explain(experts, Spec((ROWS, 64), "float32"), Spec((64, 64, COLUMNS), "float32"))
+    assert plan.workspace_bytes <= 4 * MATRIX.nbytes
 
 
 def test_a_graph_s_memory_counts_against_the_device():
@@ -230,3 +247,27 @@ def test_graphviz_draws_the_plan(command):
     source = command("model.py:dense", *DENSE, "--dot").stdout
     drawn = json.loads(subprocess.check_output(["dot", "-Tjson"], input=source, text=True))
     assert (len(drawn["objects"]), len(drawn["edges"])) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "vector_bytes"),
+    [("aarch64-linux-gnu", "neoverse-n1", 16), ("x86_64-linux-gnu", "icelake-server", 64)],
+)
+def test_other_cpus_get_vector_code(triple, cpu, vector_bytes):
+    def function(x, y):
+        return np.tanh(x.T).astype("i2"), np.log(np.exp(x).sum(1)), np.sin(y) // 2 > y.max(0)
+
+    specs = deviced.Spec((999, 1001), "float32"), deviced.Spec((999, 70), "float64")
+    graph = deviced.trace(function, *specs)
+    model = CostModel(
+        DeviceDescription(
+            core_count=8, vector_bytes=vector_bytes, clock_hz=10**9, memory_bandwidth=10**10
+        )
+    )
+    _, nests = schedule(graph, plan_fusion(simplify(graph, model), model), model)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    module = llvm.parse_assembly(emit(nests, Target(vector_bytes, 1 << 20, "aarch64" in triple)))
+    multiply_add = r"fmla\s+v\d+\.4s" if "aarch64" in triple else r"vfmadd\d+ps.*zmm"
+    assert re.search(multiply_add, machine.emit_assembly(module))

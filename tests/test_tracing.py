@@ -132,6 +132,51 @@ def test_changes_in_place_are_seen_under_every_name(fused):
     assert_same(fused(function, X, 1.5), in_numpy(function, X, 1.5))
 
 
+def test_arrays_without_axes_change_in_place_and_scalars_do_not(fused):
+    def step(bias, scalar):
+        for each in (bias, scalar, made := np.zeros_like(bias), total := bias * 2):
+            each -= np.float64(0.5)
+        return bias, scalar, made, total
+
+    operands = np.array(1, "float32"), np.float32(1)
+    assert_same(fused(step, *operands), in_numpy(step, *operands))
+
+
+def test_parts_that_do_not_overlap_change_apart(fused):
+    def function(x):
+        first, second = np.split(x * 1, 2)
+        first *= 0.5
+        return first + second
+
+    assert_same(fused(function, X), function(X))
+
+
+def test_python_s_operators_leave_a_number_a_number(fused):
+    def function(u, x, n, rate):
+        masked = u + (1 << n), u & ((1 << n) - 1), u + (n & 1 | 2 ^ n >> 1), u - (~n < 0)
+        return *masked, x * (0.5 * (n > 2)), x * +rate.real, x * (1 - (rate == 1))
+
+    operands = np.uint8([250]), X, 3, 0.1
+    assert_same(fused(function, *operands), function(*operands))
+
+
+def test_containers_keep_their_names_and_classes(stream):
+    graph = deviced.trace(lambda state: state.mean - state.count, State(X, X))
+    swapped = collections.namedtuple("Swapped", "count mean")(count=X, mean=X * 3)
+    assert_same(np.asarray(stream.run(graph, swapped)), X * 2)
+    counts = collections.defaultdict(int, x=X)
+    assert_same(np.asarray(stream.run(lambda d: d["x"] + d["absent"], counts)), X)
+    assert list(counts) == ["x"]
+
+
+def test_an_operand_is_taken_before_its_function_runs_and_a_constant_once(stream):
+    given, table = X.copy(), np.ones((1000, 1, 1))
+    result = stream.run(lambda x: given.fill(0) or x * 2, given)
+    assert_same(np.asarray(result), X * 2)
+    graph = deviced.trace(lambda x: sum(x * table for _ in range(500)), X)
+    assert [each.kind for each in graph.instructions].count("constant") == 1
+
+
 def test_a_change_through_a_view_is_refused_rather_than_lost():
     def through_a_view(x):
         row = x[0]
@@ -143,9 +188,14 @@ def test_a_change_through_a_view_is_refused_rather_than_lost():
         x += 1
         return turned * 2
 
-    for function in (through_a_view, under_a_view):
+    def through_a_chosen_row(x, row):
+        chosen = x[row]
+        chosen *= 0
+        return x
+
+    for call in ((through_a_view, X), (under_a_view, X), (through_a_chosen_row, X, 0)):
         with pytest.raises(deviced.Unimplemented, match="changed in place"):
-            deviced.trace(function, X)
+            deviced.trace(*call)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +209,7 @@ def test_a_change_through_a_view_is_refused_rather_than_lost():
         (lambda x, n: x.sum(axis=n), "by keyword"),
         (lambda x, n: x.reshape(n, -1), "by keyword"),
         (lambda x, n: x.sum().item(), "no value"),
+        (lambda x, n: x * {1: 2}.get(n, 0), "look up.*by keyword"),
     ],
 )
 def test_a_traced_value_has_no_value(stream, function, advice):

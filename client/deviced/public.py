@@ -19,6 +19,7 @@ from deviced.common.errors import (
     Unimplemented,
 )
 from deviced.common.graph import Graph
+from deviced.common.kernel import Kernel
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
 from deviced.local import local_server
@@ -28,6 +29,7 @@ from deviced.objects.container import Container
 from deviced.objects.event import Event
 from deviced.objects.executor import Executor
 from deviced.objects.fusion import Explanation, FusionAnalyses
+from deviced.objects.launches import InOut, Out
 from deviced.objects.primitive import Primitive
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import Device
@@ -51,10 +53,13 @@ __all__ = [
     "FailedPrecondition",
     "FusionAnalyses",
     "Graph",
+    "InOut",
     "InvalidArgument",
+    "Kernel",
     "LeaseExpired",
     "NotFound",
     "Op",
+    "Out",
     "PermissionDenied",
     "Primitive",
     "PrimitiveCache",

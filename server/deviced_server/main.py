@@ -14,8 +14,8 @@ from deviced.common.errors import Error
 from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.primitive_cache import PrimitiveCache
 from deviced_server.core.runtime import Runtime, log
+from deviced_server.discovery import discover
 from deviced_server.executor.link_pb2 import Open
-from deviced_server.executor.process import probe_devices
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
 from deviced_server.state import open_disk_cache
@@ -27,8 +27,11 @@ def main() -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         log.setLevel(settings.log_level.upper())
         _tune_process()
-        discovered = probe_devices(settings.host_devices, settings.host_memory)
-        uvloop.run(serve(settings, DeviceManager(settings.task_name, discovered)))
+        findings = discover(settings.host_devices, settings.host_memory, settings.accelerators)
+        for finding in findings:
+            for problem in finding.problems:
+                log.info("%s: %s", finding.backend, problem)
+        uvloop.run(serve(settings, DeviceManager(settings.task_name, findings)))
     except Error as error:
         sys.exit(f"deviced-server: {error}")
 
@@ -45,7 +48,7 @@ async def serve(settings: Settings, devices: DeviceManager) -> None:
     options = Open()
     if settings.disk_cache_bytes and (directory := open_disk_cache(settings.state_dir)):
         options = Open(cache_directory=bytes(directory), cache_bytes=settings.disk_cache_bytes)
-    runtime = Runtime(settings.job, devices, cache, options)
+    runtime = Runtime(settings.job, devices, cache, options, settings.sandbox_idle_seconds)
     frontend = Frontend(runtime, settings)
     stop_requested = _watch_for_stop(settings.stop_with_stdin)
     try:

@@ -14,6 +14,7 @@ from deviced.common.address import Address, TcpAddress, default_address, parse_a
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.sizes import parse_size
+from deviced_server.discovery import ACCELERATORS
 from deviced_server.state import default_state_dir
 
 _MAX_HOST_DEVICES = 1024
@@ -29,6 +30,8 @@ class Settings:
     task: int
     host_devices: int
     host_memory: int
+    accelerators: list[str]
+    sandbox_idle_seconds: int
     primitive_cache_capacity: int
     primitive_cache_bytes: int
     state_dir: Path
@@ -75,6 +78,13 @@ def _addresses(text: str) -> list[Address]:
     return [parse_address(each) for each in text.split(",")]
 
 
+def _accelerators(text: str) -> list[str]:
+    names = [] if text.lower() == "none" else [each.strip().lower() for each in text.split(",")]
+    if unknown := [each for each in names if each not in ACCELERATORS]:
+        raise ValueError(f"{unknown[0]!r} is not among {', '.join(ACCELERATORS)} and none")
+    return names
+
+
 def _file(text: str) -> Path:
     (path := Path(text).expanduser()).open("rb").close()
     return path
@@ -114,6 +124,10 @@ _OPTIONS = [
             "split the host's cores and memory into N devices"),
     _Option("host_memory", "SIZE", _size, 0,
             "memory for arrays on all host devices together; 0 means 80%% of what there is"),
+    _Option("accelerators", "LIST", _accelerators, list(ACCELERATORS),
+            "the back ends to look for, or none"),
+    _Option("sandbox_idle_seconds", "N", _bounded(1, 86_400), 600,
+            "how long a sandbox in which nobody holds anything stays open"),
     _Option("primitive_cache_capacity", "N", _bounded(0, _MAX_INT64), 1024,
             "the most cached primitives; 0 turns the cache off"),
     _Option("primitive_cache_bytes", "SIZE", _size, 1 << 30, "the most bytes of cached primitives"),
@@ -155,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for option in _OPTIONS:
         shown = "on" if option.default is True else option.default
+        shown = ",".join(shown) if isinstance(shown, list) else shown
         default = f" (default: {shown})" if shown else ""
         parser.add_argument(
             option.flag, metavar=option.metavar, action="append", help=option.help + default

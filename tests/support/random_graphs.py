@@ -15,7 +15,7 @@ BINARY = """
 UNARY = "negative abs sqrt square floor rint sign isnan isfinite logical_not invert"
 
 
-def random_function(seed, most_elements=20_000):
+def random_function(seed, most_elements=20_000, sorts=True):
     """Returns a function and its operands."""
     pick = random.Random(seed)
     shape = [most_elements + 1]
@@ -34,6 +34,8 @@ def random_function(seed, most_elements=20_000):
         sources = [pick.choice([-1, -1, -2, pick.randrange(99)]) % len(values) for _ in range(3)]
         a, b, c = (values[each] for each in sources)
         step = pick.choice(_MAKERS)(pick, a)
+        if step is _sort and not sorts:
+            continue
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
@@ -140,6 +142,10 @@ def _view(pick, a):
     )
 
 
+def _sort(a, *_):
+    return np.sort(_unsigned_zero(a))
+
+
 def _library_call(pick, a):
     def product(a, *_):
         whole = np.nan_to_num(_whole(a))
@@ -150,7 +156,7 @@ def _library_call(pick, a):
             product,
             lambda a, *_: np.roll(a, 1, -1),
             lambda a, *_: np.cumsum(_whole(a), 0),
-            lambda a, *_: np.sort(_unsigned_zero(a)),
+            _sort,
             lambda a, *_: a[..., [0, -1, 0]],
         ]
     )

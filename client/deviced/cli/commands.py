@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from deviced.cli.output import Report, fields, progress_bar
+from deviced.cli.output import Report, fields, plain, progress_bar
 from deviced.common.errors import InvalidArgument
 from deviced.objects.array import Array
 from deviced.objects.client import Client
@@ -29,21 +29,41 @@ def lookup(client: Client, device: str) -> Report:
     return Report(fields(client.lookup_device(device)))
 
 
+def state(client: Client, device: str) -> Report:
+    """show a device's load and sensors"""
+    return Report(fields(client.device_state(device)))
+
+
+def doctor(client: Client) -> Report:
+    """say what each back end found, what it did not, and what to install"""
+    findings, lines = client.diagnose(), []
+    for finding in findings:
+        lines.append(f"{finding.backend}: {len(finding.devices) or 'none'} found")
+        for each in finding.devices:
+            lacks = ", ".join(each.description.lacks)
+            lines.append(
+                f"  {each.local_name}  {each.physical_device_desc}{lacks and f'; lacks {lacks}'}"
+            )
+            lines += [f"    unhealthy: {each.fault}"] * bool(each.fault)
+        lines += [f"  {each}" for each in finding.problems]
+    return Report(list(map(fields, findings)), text="\n".join(map(plain, lines)))
+
+
 def executors(client: Client) -> Report:
     """list, open or close executors"""
-    columns = ["id", "device", "pid", "memory_in_use", "streams", "queued_commands"]
+    columns = ["id", "device", "sandbox", "pid", "memory_in_use", "streams", "queued_commands"]
     found = [_executor_fields(each) for each in client.list_executors()]
     return Report(found, columns, "no executor is open")
 
 
-def open_executor(client: Client, device: str) -> Report:
+def open_executor(client: Client, device: str, sandbox: bool) -> Report:
     """open a device, unless it is open"""
-    return Report(_executor_fields(client.get_or_create_executor(device)))
+    return Report(_executor_fields(client.get_or_create_executor(device, sandbox=sandbox)))
 
 
-def close_executor(client: Client, device: str) -> Report:
+def close_executor(client: Client, device: str, sandbox: bool) -> Report:
     """end a device's executor, with its arrays and containers"""
-    client.get_executor(device).close()
+    client.get_executor(device, sandbox=sandbox).close()
     return executors(client)
 
 
@@ -145,4 +165,4 @@ def evict_client(client: Client, client_id: int) -> Report:
 
 def _executor_fields(executor: Executor) -> dict[str, object]:
     identity = {"id": executor.id, "device": executor.device.name, "pid": executor.pid}
-    return identity | fields(executor.stats())
+    return identity | {"sandbox": executor.sandbox} | fields(executor.stats())

@@ -12,10 +12,11 @@ from deviced.common.errors import InvalidArgument, NotFound
 from deviced.common.graph import Graph
 from deviced.common.ops import Operand
 from deviced.common.spec import Spec
+from deviced.common.values import NUMBERS
 from deviced.objects.client import Client
 from deviced.tracing.recording import trace
 
-_NUMBERS = {kind.__name__: kind for kind in (bool, int, float, complex)}
+_NUMBERS = {kind.__name__: kind for kind in NUMBERS}
 _SPEC = re.compile(r"(\w+)[\[(:]((?:\d+[,x]?)*)[\])]?")
 
 
@@ -23,6 +24,8 @@ def explain(
     client: Client, graph: str, operands: list[str], device: str, dot: bool, measure: bool
 ) -> Report:
     """show how a function is fused, with predicted and measured times"""
+    if operands and ":" not in graph:
+        raise InvalidArgument("a cached graph has its operands already")
     found = _traced(graph, operands) if ":" in graph else _cached(client, graph)
     plan = client.get_or_create_executor(device).explain(found, measure=measure)
     records = dataclasses.asdict(dataclasses.replace(plan, graph=None))  # type: ignore[arg-type]

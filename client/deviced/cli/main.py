@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from deviced.cli import commands
 from deviced.cli.explain import explain
 from deviced.cli.output import Report, plain
-from deviced.common.errors import Error
+from deviced.common.errors import Error, Unavailable
 from deviced.common.sizes import parse_size
+from deviced.local import local_server
 from deviced.objects.client import connect
 
 
@@ -19,8 +21,15 @@ def main() -> None:
     run, as_json = arguments.pop("run"), arguments.pop("json", False)
     address, ca = arguments.pop("address", None), arguments.pop("ca", None)
     try:
-        with connect(address, ca=ca, wait=arguments.pop("wait", 0)) as client:
-            report = run(client, **arguments)
+        with contextlib.ExitStack() as opened:
+            try:
+                client = connect(address, ca=ca, wait=arguments.pop("wait", 0))
+            except Unavailable:
+                if run is not commands.doctor or address or os.environ.get("DEVICED_ADDRESS"):
+                    raise
+                print("No server is running. One started here finds:", file=sys.stderr)
+                client = connect(opened.enter_context(local_server()))
+            report = run(opened.enter_context(client), **arguments)
     except (Error, OSError) as error:
         sys.exit(f"deviced: {plain(str(error))}")
     with contextlib.suppress(BrokenPipeError), sys.stdout:  # As under `| head`.
@@ -55,10 +64,16 @@ def _parser() -> argparse.ArgumentParser:
         "pattern", nargs="?", default="", help="such as 'gpu:*'"
     )
     command(top, "lookup", commands.lookup).add_argument("device", help="such as cpu:0")
+    command(top, "state", commands.state).add_argument("device")
+    command(top, "doctor", commands.doctor)
 
     actions = command(top, "executors", commands.executors).add_subparsers(metavar="ACTION")
-    command(actions, "open", commands.open_executor).add_argument("device")
-    command(actions, "close", commands.close_executor).add_argument("device")
+    for name, run in (("open", commands.open_executor), ("close", commands.close_executor)):
+        action = command(actions, name, run)
+        action.add_argument("device")
+        action.add_argument(
+            "--sandbox", action="store_true", help="its sandbox, for source kernels"
+        )
 
     actions = command(top, "cache", commands.cache).add_subparsers(metavar="ACTION")
     command(actions, "list", commands.list_cache)
@@ -78,8 +93,8 @@ def _parser() -> argparse.ArgumentParser:
 
     actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
     command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")
-    for name, run in (("put", commands.put_array), ("get", commands.get_array)):
-        transfer = command(actions, name, run)
+    for name, move in (("put", commands.put_array), ("get", commands.get_array)):
+        transfer = command(actions, name, move)
         transfer.add_argument("container")
         transfer.add_argument("name")
         transfer.add_argument("file", help="a .npy file")

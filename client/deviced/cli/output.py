@@ -70,6 +70,10 @@ def _cell(key: str, value: Any) -> str:
         return " ".join(f"{name}={_cell(name, each)}" for name, each in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(_cell(key, each) for each in value)
+    if value is None:
+        return "-"
+    if key == "utilisation":
+        return f"{value:.0%}"
     if key == "digest":
         return str(value)[:_DIGEST_DIGITS]
     if isinstance(value, float):

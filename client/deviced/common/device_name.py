@@ -22,6 +22,9 @@ _LOOSE_SEGMENT = re.compile(r"/(cpu|gpu|cuda|opencl):(?=[^/])", re.IGNORECASE | 
 _LOCAL_PATTERN = re.compile(rf"({WORD}|\*):({_NUMBER}|\*)")
 
 
+BACKENDS = {"CPU": "host", "GPU": "cuda", "OPENCL": "opencl"}  # By the type of their devices.
+
+
 def canonical_type(device_type: str) -> str:
     """Returns the type as devices state it, from any spelling that people use."""
     upper = device_type.strip().upper()

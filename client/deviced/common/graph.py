@@ -163,6 +163,14 @@ class Graph:
         return "\n".join([*map(str, self.instructions), f"return {results}"])
 
     @classmethod
+    def of_one(cls, op: Op) -> Self:
+        builder = Builder()
+        last = builder.op(op.name, list(map(builder.parameter, op.operands)), op.attributes)
+        picks = range(len(op.outputs))
+        results = [last] if len(picks) == 1 else [builder.pick(each, [last]) for each in picks]
+        return cls(builder.instructions, results)
+
+    @classmethod
     def from_proto(cls, graph: pb.GraphDescriptor) -> Self:
         limits.check_count("instructions", len(graph.instructions), limits.MAX_INSTRUCTIONS)
         builder = Builder()
@@ -174,15 +182,6 @@ class Graph:
         if max(graph.outputs, default=-1) >= len(builder.instructions):
             raise InvalidArgument(f"there is no instruction {max(graph.outputs)}", "BAD_GRAPH")
         return cls(builder.instructions, graph.outputs[:], graph.layout)
-
-
-Descriptor = Op | Graph
-
-
-def descriptor_from_proto(descriptor: pb.PrimitiveDescriptor) -> Descriptor:
-    if descriptor.HasField("graph"):
-        return Graph.from_proto(descriptor.graph)
-    return Op.from_proto(descriptor)
 
 
 def _unpack(builder: Builder, instruction: pb.Instruction) -> int:

@@ -38,6 +38,12 @@ def device_dtype(dtype: DTypeLike) -> np.dtype[Any]:
         ) from None
 
 
+def dtype_from_proto(number: int) -> np.dtype[Any]:
+    if number not in _NAMES:
+        raise InvalidArgument(f"dtype {number} is no element type", "UNSUPPORTED_DTYPE")
+    return _named(_NAMES[number])
+
+
 @functools.lru_cache(256)
 def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy works it out anew each time, in microseconds.
@@ -117,6 +123,4 @@ class Spec(_SpecFields):
 
     @classmethod
     def from_proto(cls, spec: array_pb2.ArraySpec) -> Self:
-        if spec.dtype not in _NAMES:
-            raise InvalidArgument(f"dtype {spec.dtype} is no element type", "UNSUPPORTED_DTYPE")
-        return cls(spec.shape[:], _NAMES[spec.dtype])
+        return cls(spec.shape[:], dtype_from_proto(spec.dtype))

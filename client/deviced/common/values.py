@@ -8,6 +8,7 @@ from deviced.v1 import primitive_pb2 as pb
 
 Scalar = bool | int | float | complex | None
 
+NUMBERS = (bool, int, float, complex)
 SCALAR_TYPES: dict[type, pb.ScalarType.ValueType] = {
     bool: pb.SCALAR_TYPE_BOOL,
     int: pb.SCALAR_TYPE_INT,

@@ -6,8 +6,8 @@ import numpy as np
 
 from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.spec import Spec
+from deviced.common.values import NUMBERS
 
-NUMBERS = (bool, int, float, complex)
 FIX_IT_EARLY = "to fix a traced function's argument while tracing, pass it by keyword"
 
 
@@ -49,6 +49,15 @@ class OnDevice:
         """Whether it stands for a Python number, which takes the precision of arrays beside it."""
         return False
 
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here, on which `+=` makes a new one of any type."""
+        return not self.ndim
+
+    def _as_view_of(self, base: Any) -> Any:
+        """Notes that in NumPy this would share the memory of `base`, and returns it."""
+        return self
+
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -57,20 +66,29 @@ class OnDevice:
         raise unsupported("out=", "Arrays are immutable, so use the result")
 
 
-def run(name: str, /, *operands: Any, **attributes: Any) -> Any:
+def leader_of(operands: tuple[Any, ...]) -> OnDevice:
     leader = None
     for each in operands:
         if isinstance(each, OnDevice) and (leader is None or each._RANK > leader._RANK):
             leader = each
     if leader is None:
-        raise unsupported(f"{name} with an Array or a traced value in this place")
+        raise unsupported("an Array or a traced value in this place of this function")
+    return leader
+
+
+def run(name: str, /, *operands: Any, **attributes: Any) -> Any:
     try:
-        return leader._run(name, operands, attributes)
+        return leader_of(operands)._run(name, operands, attributes)
     except InvalidArgument:
-        if any(map(_is_on_device, attributes.values())):
-            what = f"{name} with an axis, a size or a bound on the device"
-            raise unsupported(what, FIX_IT_EARLY) from None
+        check_fixed(name, *attributes.values())
         raise
+
+
+def check_fixed(name: str, *arguments: Any) -> None:
+    """Refuses device values where NumPy would download them to make a shape."""
+    if _is_on_device(arguments):
+        what = f"{name} with an axis, a size or a bound on the device"
+        raise unsupported(what, FIX_IT_EARLY) from None
 
 
 def _is_on_device(attribute: Any) -> bool:

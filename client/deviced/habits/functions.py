@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from deviced.common.errors import InvalidArgument
 from deviced.common.ops.table import phantom
-from deviced.habits.base import OnDevice, as_array, as_operand, run, unsupported
+from deviced.habits.base import OnDevice, as_array, as_operand, leader_of, run, unsupported
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -44,6 +44,8 @@ def apply(function: Function, arguments: Sequence[Any], options: dict[str, Any])
         except TypeError as misfit:
             raise unsupported(f"this call of {_name_of(function)}: {misfit}") from None
         raise
+    except (ValueError, IndexError) as misfit:  # From NumPy, working on shapes.
+        raise InvalidArgument(f"{_name_of(function)}: {misfit}", "BAD_OP") from None
 
 
 def _name_of(function: Function) -> str:
@@ -90,7 +92,7 @@ implements(np.imag)(lambda val: run("imag", val))
 
 
 @implements(np.astype)
-def _astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     x = as_array(x)
     return x if not copy and x.dtype == dtype else run("astype", x, dtype=dtype)
 
@@ -275,8 +277,9 @@ implements(np.fft.ifftshift)(lambda x, axes=None: run("ifftshift", x, axes=axes)
 @implements(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
-    leader = max((a, fill_value), key=lambda each: getattr(each, "_RANK", 0))
-    return leader._run("full", (as_operand(fill_value),), {"shape": shape, "dtype": dtype})
+    return leader_of((a, fill_value))._run(
+        "full", (as_operand(fill_value),), {"shape": shape, "dtype": dtype}
+    )
 
 
 def _filled_like(name: str) -> Function:

@@ -14,6 +14,16 @@ def index(x: Any, key: Any) -> Any:
     if all(_is_basic(each) or isinstance(each, int | np.integer) for each in items):
         return run("slice", x, key=tuple(items))
 
+    picked = _pick(x, items)
+    numbers = (
+        type(each) is int or getattr(each, "_is_number", False)
+        for each in items
+        if not _is_basic(each)
+    )
+    return picked._as_view_of(x) if all(numbers) else picked
+
+
+def _pick(x: Any, items: list[Any]) -> Any:
     # Beside an array, a plain integer counts as one.
     places = [place for place, each in enumerate(items) if not _is_basic(each)]
     indices = [_as_indices(items[place]) for place in places]

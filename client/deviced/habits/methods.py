@@ -5,8 +5,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from deviced.common.values import NUMBERS
 from deviced.habits import functions, indexing, rearranging, ufuncs  # noqa: F401
-from deviced.habits.base import NUMBERS, OnDevice, as_operand, run, unsupported
+from deviced.habits.base import OnDevice, as_operand, run, unsupported
 
 _OPERANDS = (OnDevice, *NUMBERS, np.ndarray, np.generic, list, tuple)
 
@@ -34,8 +35,7 @@ def _reflected(name: str) -> Operator:
 def _in_place(forward: Operator) -> Operator:
     def operate(self: "Habits", other: Any) -> Any:
         result = forward(self, other)
-        # NumPy's own results without axes are scalars, which are immutable.
-        if result is NotImplemented or not self.ndim:
+        if result is NotImplemented or self._is_scalar:
             return result
         return self._update(ufuncs.fit_into(self, result))
 
@@ -110,6 +110,9 @@ class Habits(OnDevice):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("an array without axes has no length")
@@ -156,8 +159,8 @@ class Habits(OnDevice):
     def transpose(self, *axes: Any) -> Any:
         return functions.apply(np.transpose, (self, _one_sequence(axes) if axes else None), {})
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, *arguments: Any, **options: Any) -> Any:
+        return self.ravel(*arguments, **options).copy()
 
     def top_k(self, k: int, axis: int = -1, mode: str = "largest") -> Any:
         """Returns the k best values along an axis, and their indices. NumPy has no such method."""

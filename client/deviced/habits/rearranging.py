@@ -1,7 +1,6 @@
 """NumPy's functions that rearrange, join, split and select."""
 
 import itertools
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from deviced.common.errors import InvalidArgument
 from deviced.common.ops.table import phantom
-from deviced.habits.base import as_array, run, unsupported
+from deviced.habits.base import as_array, check_fixed, run, unsupported
 from deviced.habits.functions import Function, along, implements
 
 
@@ -19,7 +18,7 @@ def _reshape(a: Any, /, shape: Any) -> Any:
     return run("reshape", as_array(a), shape=shape)
 
 
-def _reshaping(function: Function, a: Any, /, *arguments: Any, **options: Any) -> Any:
+def _reshaping(function: Function, /, a: Any, *arguments: Any, **options: Any) -> Any:
     return _reshape(a, function(phantom(a._spec), *arguments, **options).shape)
 
 
@@ -39,7 +38,7 @@ def _transpose(a: Any, axes: Any = None) -> Any:
     return run("permute_dims", as_array(a), axes=axes)
 
 
-def _permuting(function: Function, a: Any, /, *arguments: Any, **options: Any) -> Any:
+def _permuting(function: Function, /, a: Any, *arguments: Any, **options: Any) -> Any:
     """NumPy shows where each axis goes, on an empty array whose strides number them."""
     numbered = np.ndarray((0,) * a.ndim, "u1", b"", strides=tuple(range(a.ndim)))
     return _transpose(a, function(numbered, *arguments, **options).strides)
@@ -86,7 +85,7 @@ def _column_stack(tup: Any) -> Any:
 
 def _splitting(function: Function) -> Function:
     def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-        cuts = indices_or_sections
+        check_fixed("split", cuts := indices_or_sections)
         if np.ndim(cuts) == 0:
             pieces = function(phantom(ary._spec), cuts, axis)
             cuts = list(itertools.accumulate(each.shape[axis] for each in pieces[:-1]))
@@ -102,10 +101,11 @@ implements(np.unstack)(lambda x, /, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 @implements(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    check_fixed("roll", shift, axis)
     if axis is None:
         return _roll(np.ravel(a), shift, 0).reshape(a.shape)
     for places, each in np.broadcast(shift, axis):
-        cut = -int(places) % (a.shape[each] or 1)
+        cut = -int(places) % (a.shape[normalize_axis_index(each, a.ndim)] or 1)
         a = _concatenate([along(a, each, slice(cut, None)), along(a, each, slice(cut))], each)
     return a
 
@@ -114,6 +114,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise unsupported(f"numpy.pad with mode={mode!r}")
+    check_fixed("pad", pad_width, constant_values)
     widths, fills = (np.broadcast_to(x, (array.ndim, 2)) for x in (pad_width, constant_values))
     for axis, (both, values) in enumerate(zip(widths, fills.astype(array.dtype), strict=True)):
         if mode == "constant":
@@ -128,6 +129,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
 
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Any:
+    check_fixed("tile", reps)
     counts = tuple(reps) if np.ndim(reps) else (reps,)
     ndim = max(A.ndim, len(counts))
     counts, shape = ((1,) * (ndim - len(each)) + each for each in (counts, A.shape))
@@ -139,8 +141,7 @@ def _tile(A: Any, reps: Any) -> Any:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    if not isinstance(repeats, int | np.integer | np.ndarray | Sequence):
-        raise unsupported("numpy.repeat with counts that are on the device")
+    check_fixed("repeat", repeats)
     a, axis = (np.ravel(a), 0) if axis is None else (a, axis)
     return _take(a, np.arange(a.shape[axis]).repeat(repeats), axis)
 

@@ -13,10 +13,14 @@ from deviced.objects.records import (
     ClientInfo,
     ContainerInfo,
     Device,
+    DeviceState,
+    Finding,
     ServerInfo,
     device_record,
     record,
+    state_record,
 )
+from deviced.objects.watch import DeviceWatch
 from deviced.session.blocking_transport import BlockingTransport
 from deviced.session.endpoint import Endpoint
 from deviced.session.session import Session
@@ -105,19 +109,45 @@ class Client(Scoped[Mode]):
         request = device_pb2.DeviceMappingStringRequest()
         return (await self._session.call(self._stubs.devices.DeviceMappingString, request)).text
 
+    @waits
+    async def device_state(self, name: DeviceLike) -> DeviceState:
+        """Reads the device's load and sensors, as far as its driver has any."""
+        request = device_pb2.GetDeviceStateRequest(name=_name_of(name))
+        response = await self._session.call(self._stubs.devices.GetDeviceState, request)
+        return state_record(response.state)
+
+    def watch_devices(self, pattern: DeviceLike = "") -> DeviceWatch[Mode]:
+        """Gives each matching device, and again whenever its `fault` or `incarnation` changes."""
+        return DeviceWatch(self._session, _name_of(pattern))
+
+    @waits
+    async def diagnose(self) -> list[Finding]:
+        """Says what each back end found when the server started, and what it lacked."""
+        request = device_pb2.DiagnoseRequest()
+        response = await self._session.call(self._stubs.devices.Diagnose, request)
+        return [
+            Finding(x.backend, tuple(map(device_record, x.devices)), tuple(x.problems))
+            for x in response.findings
+        ]
+
     # Executors
 
     @waits
-    async def get_or_create_executor(self, device: DeviceLike) -> Executor[Mode]:
-        """Returns the device's executor, which is opened once however many clients race."""
-        request = executor_pb2.GetOrCreateExecutorRequest(device=_name_of(device))
+    async def get_or_create_executor(
+        self, device: DeviceLike, *, sandbox: bool = False
+    ) -> Executor[Mode]:
+        """Returns the device's executor, which is opened once however many clients race.
+
+        Its sandbox is a second one, for source kernels, whose faults cost the first nothing.
+        """
+        request = executor_pb2.GetOrCreateExecutorRequest(device=_name_of(device), sandbox=sandbox)
         response = await self._session.call(self._stubs.executors.GetOrCreateExecutor, request)
         return self._executor(response.executor)
 
     @waits
-    async def get_executor(self, device: DeviceLike) -> Executor[Mode]:
+    async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> Executor[Mode]:
         """Returns the device's executor if it is open, and raises `NotFound` otherwise."""
-        request = executor_pb2.GetExecutorRequest(device=_name_of(device))
+        request = executor_pb2.GetExecutorRequest(device=_name_of(device), sandbox=sandbox)
         response = await self._session.call(self._stubs.executors.GetExecutor, request)
         return self._executor(response.executor)
 

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from deviced.common import limits
+from deviced.common.descriptors import Descriptor, descriptor_from_proto
 from deviced.common.errors import (
     AlreadyExists,
     DeadlineExceeded,
     FailedPrecondition,
     InvalidArgument,
 )
-from deviced.common.graph import descriptor_from_proto
 from deviced.common.shared_memory import Mapping
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
@@ -138,6 +138,11 @@ class Container(Remote[Mode]):
                 )
             if isinstance(value, Array | Primitive):
                 held[name] = value
+            elif isinstance(value, Descriptor):
+                message = (
+                    f"the value for {name!r} is a descriptor; get_or_create_primitive builds it"
+                )
+                raise InvalidArgument(message, "BAD_TYPE")
             elif value is None:
                 raise InvalidArgument(f"the value for {name!r} is None", "BAD_ARRAY")
             else:
@@ -181,4 +186,4 @@ class Container(Remote[Mode]):
         if resource.HasField("array"):
             return Array(self._executor, handle, Spec.from_proto(resource.array))
         descriptor = descriptor_from_proto(resource.primitive.primitive_descriptor)
-        return Primitive(self._executor, handle, descriptor)
+        return Primitive(self._executor, handle, descriptor)._learn(resource.primitive)

@@ -1,5 +1,6 @@
 """Finds the stream on which NumPy's operators and functions queue."""
 
+import asyncio
 import threading
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -21,12 +22,15 @@ def leave(stream: "Stream[Any]") -> None:
 
 
 def stream_on(executor: "Executor[Any]") -> "Stream[Any]":
-    """Returns the innermost open block's stream on this executor, or this thread's default."""
+    """Returns the innermost open block's stream on this executor, or the caller's default."""
     for stream in _entered.get():
         if stream._executor is executor and stream._handle:
             return stream
-    thread = threading.get_ident()
-    default = executor._default_streams.get(thread)
+    # Each has its own, so that one's failure spares the others.
+    caller = (
+        threading.get_ident() if executor._session.transport.blocks else id(asyncio.current_task())
+    )
+    default = executor._default_streams.get(caller)
     if default is None or executor._queue.stream_errors.get(default._handle) is not None:
-        default = executor._default_streams[thread] = executor.create_stream("default")
+        default = executor._default_streams[caller] = executor.create_stream("default")
     return default

@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from deviced.common import limits
+from deviced.common.descriptors import Descriptor
 from deviced.common.errors import InvalidArgument
-from deviced.common.graph import Descriptor, Graph
+from deviced.common.graph import Graph
+from deviced.common.kernel import Kernel
 from deviced.common.ops import Op
 from deviced.objects.array import Array
 from deviced.objects.container import Container
@@ -35,16 +37,18 @@ class Executor(Remote[Mode]):
     def __init__(self, session: Session, info: executor_pb2.Executor) -> None:
         self.id = info.id
         self.pid = info.pid
+        self.sandbox = info.sandbox
         self.device = device_record(info.device)
         self._session = session
         self._queue = session.outbox.queue(info.id)
-        self._default_streams = weakref.WeakValueDictionary[int, Stream[Mode]]()  # By thread.
+        self._default_streams = weakref.WeakValueDictionary[int, Stream[Mode]]()  # By caller.
         self._regions = session.lane and Regions(
             session.lane, session.lease_id, self._queue, session.new_handle
         )
 
     def __repr__(self) -> str:
-        return f"<Executor {self.id} on {self.device.local_name}, pid {self.pid}>"
+        kind = "Sandbox" if self.sandbox else "Executor"
+        return f"<{kind} {self.id} on {self.device.local_name}, pid {self.pid}>"
 
     def create_stream(self, name: str = "", priority: Priority = "default") -> Stream[Mode]:
         """Makes a stream, without a round trip. A lower integer priority runs sooner."""
@@ -70,7 +74,7 @@ class Executor(Remote[Mode]):
         stub = self._session.stubs.primitives
         response = await self._call(stub.GetOrCreatePrimitive, request)
         primitive.cache_status = _STATUSES[response.cache_status]
-        return self._with_captured(primitive)
+        return self._with_captured(primitive._learn(response.primitive))
 
     @waits
     async def get_primitive(self, descriptor: Descriptor) -> Primitive:
@@ -81,8 +85,8 @@ class Executor(Remote[Mode]):
             primitive_descriptor=primitive.descriptor.proto,
             hold=primitive._handle,
         )
-        await self._call(self._session.stubs.primitives.GetPrimitive, request)
-        return self._with_captured(primitive)
+        response = await self._call(self._session.stubs.primitives.GetPrimitive, request)
+        return self._with_captured(primitive._learn(response.primitive))
 
     @waits
     async def has_primitive(self, descriptor: Descriptor | Primitive) -> bool:
@@ -160,7 +164,7 @@ class Executor(Remote[Mode]):
 
 
 def _descriptor_of(given: Descriptor | Primitive) -> Descriptor:
-    check_type(given, (Op, Graph, Primitive), "a primitive's lookup")
+    check_type(given, (Op, Graph, Kernel, Primitive), "a primitive's lookup")
     return given.descriptor if isinstance(given, Primitive) else given
 
 

@@ -1,10 +1,12 @@
 """Something built to run on one executor."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from deviced.common.graph import Descriptor
+from deviced.common.descriptors import Descriptor
+from deviced.common.kernel import Parameter
 from deviced.objects.array import Array
 from deviced.objects.handle import Handle
+from deviced.v1 import primitive_pb2
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -15,13 +17,18 @@ CacheStatus = Literal["miss", "hit", "disk"]
 class Primitive(Handle):
     """It keeps working for as long as it is held, even once the cache has evicted it."""
 
-    __slots__ = ("_captured", "cache_status", "descriptor")
+    __slots__ = ("_captured", "cache_status", "descriptor", "parameters")
 
     def __init__(self, executor: "Executor[Any]", handle: int, descriptor: Descriptor) -> None:
         super().__init__(executor, handle)
         self.descriptor = descriptor
         self.cache_status: CacheStatus = "hit"
         self._captured: tuple[Array, ...] = ()  # Its graph's, uploaded once.
+        self.parameters: tuple[Parameter, ...] = ()  # A source kernel's.
+
+    def _learn(self, built: primitive_pb2.Primitive) -> Self:
+        self.parameters = tuple(map(Parameter.from_proto, built.parameters))
+        return self
 
     def __repr__(self) -> str:
         return f"<Primitive {self.descriptor.title} on {self._executor.device.local_name}>"

@@ -1,7 +1,7 @@
 """The server's one cache of built primitives."""
 
+from deviced.common.descriptors import descriptor_from_proto
 from deviced.common.errors import InvalidArgument
-from deviced.common.graph import descriptor_from_proto
 from deviced.objects.mode import Mode, Remote, waits
 from deviced.objects.records import CacheEntry, CacheStats, record
 from deviced.session.session import Session

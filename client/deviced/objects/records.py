@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
-from deviced.common.graph import Descriptor
+from deviced.common.descriptors import Descriptor
 from deviced.v1 import device_pb2
 
 T = TypeVar("T")
@@ -37,12 +37,18 @@ class DeviceDescription:
     clock_hz: int
     memory_bandwidth: int
     vector_bytes: int
+    identity: str
+    driver_version: str
+    lacks: tuple[str, ...]
+    max_block_threads: int
+    max_shared_bytes: int
 
 
 @dataclass(frozen=True)
 class DeviceLocality:
     numa_nodes: tuple[int, ...]
     cpus: tuple[int, ...]
+    pci_address: str
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,40 @@ class Device:
     incarnation: int = dataclasses.field(repr=False)
     physical_device_desc: str
     description: DeviceDescription = dataclasses.field(repr=False)
+    fault: str = dataclasses.field(repr=False)
+
+    @property
+    def healthy(self) -> bool:
+        return not self.fault
 
     @property
     def local_name(self) -> str:
         """Such as "CPU:0"."""
         return self.name.rpartition("/device:")[2]
+
+
+@dataclass(frozen=True)
+class DeviceProcess:
+    pid: int
+    memory_used: int
+
+
+@dataclass(frozen=True)
+class DeviceState:
+    memory_in_use: int
+    memory_used: int | None
+    memory_total: int | None
+    utilisation: float | None
+    temperature_celsius: float | None
+    power_watts: float | None
+    other_processes: tuple[DeviceProcess, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    backend: str
+    devices: tuple[Device, ...]
+    problems: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -128,6 +163,13 @@ def record(kind: type[T], message: Message, /, **converted: Any) -> T:
     return kind(**plain, **converted)
 
 
+def state_record(state: device_pb2.DeviceState) -> DeviceState:
+    told = {field.name for field, _ in state.ListFields()}
+    untold = (x.name for x in state.DESCRIPTOR.fields if x.has_presence and x.name not in told)
+    others = tuple(record(DeviceProcess, each) for each in state.other_processes)
+    return record(DeviceState, state, **dict.fromkeys(untold), other_processes=others)
+
+
 def device_record(device: device_pb2.Device) -> Device:
     return _device_record(device.SerializeToString())
 
@@ -139,11 +181,14 @@ def _device_record(encoded: bytes) -> Device:
     return record(
         Device,
         device,
-        locality=DeviceLocality(tuple(locality.numa_nodes), tuple(locality.cpus)),
+        locality=DeviceLocality(
+            tuple(locality.numa_nodes), tuple(locality.cpus), locality.pci_address
+        ),
         description=record(
             DeviceDescription,
             description,
             vector_features=tuple(description.vector_features),
+            lacks=tuple(description.lacks),
             caches=tuple(record(DataCache, each) for each in description.caches),
             cuda_compute_capability=record(ComputeCapability, description.cuda_compute_capability),
         ),

@@ -1,8 +1,8 @@
 """Checks a call's operands against a descriptor that was made earlier."""
 
 from deviced.common.errors import InvalidArgument
-from deviced.common.graph import Descriptor
-from deviced.common.ops import Operand
+from deviced.common.graph import Graph
+from deviced.common.ops import Op, Operand
 from deviced.common.ops.op import spell_operand
 from deviced.common.spec import Spec
 from deviced.common.values import Scalar, check_width
@@ -10,7 +10,7 @@ from deviced.common.values import Scalar, check_width
 _WIDER_TYPES = {bool: (int, float, complex), int: (float, complex), float: (complex,)}
 
 
-def fit(descriptor: Descriptor, operands: list[Operand], scalars: list[Scalar]) -> None:
+def fit(descriptor: Op | Graph, operands: list[Operand], scalars: list[Scalar]) -> None:
     """A scalar may widen, in place."""
     if tuple(operands) == descriptor.operands:
         return

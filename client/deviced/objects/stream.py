@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument
-from deviced.common.graph import Descriptor, Graph
+from deviced.common.graph import Graph
+from deviced.common.kernel import DEFAULT_TIMEOUT_SECONDS, Kernel
 from deviced.common.ops import OPS, Op, Operand
 from deviced.common.ops.op import arrange, op_for
 from deviced.common.spec import Spec
 from deviced.common.values import SCALAR_TYPES, Scalar
 from deviced.habits.base import holds_device_arrays
-from deviced.objects import current, downloads, signatures, uploads
+from deviced.objects import current, downloads, launches, signatures, uploads
 from deviced.objects.array import Array
 from deviced.objects.event import Event
 from deviced.objects.handle import Handle, check_type
@@ -110,9 +111,14 @@ class Stream(Handle, Scoped[Mode]):
         return self._priority
 
     @property
-    def platform_handle(self) -> int | None:
-        """The driver's own stream. The host has none."""
-        return None
+    def platform_handle(self) -> Any:
+        """The driver's own stream, as a number within the executor. The host has None.
+
+        On an accelerator this asks the server, so under asyncio it is awaited there.
+        """
+        if self.parent.device.device_type == "CPU":
+            return None
+        return self._session.drive(self._platform_handle())
 
     @property
     def cuda_compute_capability(self) -> ComputeCapability:
@@ -142,7 +148,7 @@ class Stream(Handle, Scoped[Mode]):
     @overload
     def run(self, op: str, /, *operands: Any, **attributes: Any) -> Array: ...
     @overload
-    def run(self, op: Descriptor | Primitive, /, *operands: Any) -> Any: ...
+    def run(self, op: Op | Graph | Primitive, /, *operands: Any) -> Any: ...
     @overload
     def run(self, op: Callable[..., Any], /, *operands: Any, **attributes: Any) -> Any: ...
     def run(self, op: Any, /, *operands: Any, **attributes: Any) -> Any:
@@ -156,12 +162,15 @@ class Stream(Handle, Scoped[Mode]):
                 operands = arrange(OPS[op], operands, attributes)
             return self._queue_run(op, 0, operands, attributes)
         if callable(op):
-            graph, leaves, returned = trace_call(op, operands, attributes)
+            graph, leaves, returned = trace_call(op, operands, attributes, self.upload)
             results = self._queue_run(graph, 0, (*leaves, *graph.captured), {})
             return nests.rebuild(_layouts(graph)[1], iter(results), returned)
+        if isinstance(getattr(op, "descriptor", op), Kernel):
+            raise InvalidArgument("a source kernel is run by `launch`", "BAD_TYPE")
         check_type(op, (Op, Graph, Primitive), "run, besides an op's name or a function,")
         if isinstance(op, Primitive):
             descriptor, held, captured = op.descriptor, op._handle_on(self.parent), op._captured
+            assert not isinstance(descriptor, Kernel)
         else:
             descriptor, held, captured = op, 0, op.captured if isinstance(op, Graph) else ()
         if isinstance(descriptor, Op) and descriptor.name in _REARRANGED:
@@ -177,7 +186,7 @@ class Stream(Handle, Scoped[Mode]):
         return nests.rebuild(of_results, iter(results))
 
     def _queue_run(
-        self, op: str | Descriptor, held: int, operands: Sequence[Any], attributes: dict[str, Any]
+        self, op: str | Op | Graph, held: int, operands: Sequence[Any], attributes: dict[str, Any]
     ) -> Any:
         """Returns an op's one result, or else a tuple."""
         executor = self._executor
@@ -216,6 +225,34 @@ class Stream(Handle, Scoped[Mode]):
         self._queue.run(stream, held or op.key, inputs, scalars, outputs, weight)
         self._spend(weight)
         return result
+
+    def launch(
+        self,
+        kernel: Primitive,
+        /,
+        *arguments: Any,
+        grid: launches.Sizes,
+        block: launches.Sizes,
+        shared_bytes: int = 0,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    ) -> Any:
+        """Queues a source kernel, and returns its Out and InOut arguments: one Array, or a tuple.
+
+        `grid` counts blocks, and `block` a block's threads. A kernel that outruns its `timeout`,
+        in seconds, ends its sandbox. What it prints goes to this process's standard output.
+        """
+        if not isinstance(kernel, Primitive) or not isinstance(kernel.descriptor, Kernel):
+            message = "launch takes what a sandbox's get_or_create_primitive(Kernel(...)) returns"
+            raise InvalidArgument(message, "BAD_TYPE")
+        executor = self._executor
+        stream, held = self._live_handle(), kernel._handle_on(executor)
+        launch = launches.geometry(grid, block, shared_bytes, timeout, executor.device.description)
+        packed = launches.pack(launch, kernel.parameters, arguments, executor, self.upload)
+        results = tuple(Array(executor, self._session.new_handle(), x) for x in packed.results)
+        weight = limits.COMMAND_WEIGHT + launch.ByteSize()
+        self._queue.run(stream, held, (), (), [each._handle for each in results], weight, launch)
+        self._spend(weight)
+        return results[0] if len(results) == 1 else results
 
     def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
         """Queues a copy of `value` to the device. The caller may change its own at once."""
@@ -334,6 +371,13 @@ class Stream(Handle, Scoped[Mode]):
         loan._id, loan._name = response.sub_stream.id, response.sub_stream.name
         self._loans.add(loan)
         return loan
+
+    async def _platform_handle(self) -> int:
+        request = stream_pb2.GetStreamRequest(
+            scope=self._executor._scope(), stream=self._live_handle()
+        )
+        response = await self._executor._call(self._session.stubs.streams.GetStream, request)
+        return response.stream.platform_handle
 
     def _forget(self) -> int:
         """Marks this stream and its loans as ended, and returns the handle that it had."""

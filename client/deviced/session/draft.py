@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from deviced.common import limits
 from deviced.common.values import Scalar, pack_scalar
-from deviced.v1.queue_pb2 import AttachRequest
+from deviced.v1.queue_pb2 import AttachRequest, Launch
 
 FREE_WEIGHT = 10
 
@@ -31,6 +31,7 @@ class Draft:
         scalars: Sequence[Scalar],
         outputs: Sequence[int],
         weight: int,
+        launch: Launch | None,
     ) -> None:
         """`primitive` is an encoded descriptor, or the handle of a held primitive."""
         index = self._primitives.get(primitive)
@@ -44,6 +45,8 @@ class Draft:
         run.outputs.extend(outputs)
         for scalar in scalars:
             pack_scalar(scalar, run.scalars.add())
+        if launch is not None:
+            run.launch.CopyFrom(launch)
         command.stream = stream  # Last: a command that Ctrl-C cuts short names no stream to fail.
 
     def close(self, sequence: int, frees: deque[int]) -> None:

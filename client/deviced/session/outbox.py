@@ -4,6 +4,7 @@ There is no timer on commands: the sender is woken by the first, and takes whate
 by the time it runs. Only frees wait a moment, to share a message with whatever comes next.
 """
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -161,6 +162,10 @@ class Outbox:
                 case "region_release":
                     if queue := self._queues.get(notice.region_release.executor_id):
                         queue.on_region_release(notice.region_release.region)
+                case "kernel_output":
+                    # A closed or narrow standard output must not cost the notices that follow.
+                    with contextlib.suppress(OSError, ValueError):
+                        print(notice.kernel_output.text, end="", flush=True)
                 case "ending":
                     self.fail(Error.from_proto(notice.ending))
                 # A rejection needs no handling: it also fails the stream and the results.

@@ -11,7 +11,7 @@ from deviced.common.values import Scalar
 from deviced.session.draft import Draft
 from deviced.session.promise import Promise
 from deviced.v1 import error_pb2
-from deviced.v1.queue_pb2 import Command, Copy
+from deviced.v1.queue_pb2 import Command, Copy, Launch
 
 if TYPE_CHECKING:
     from deviced.session.outbox import Outbox
@@ -51,12 +51,13 @@ class Queue:
         scalars: Sequence[Scalar],
         outputs: Sequence[int],
         weight: int,
+        launch: Launch | None = None,
     ) -> None:
         outbox = self._outbox
         with outbox.lock:
             if self.failure is not None:
                 self.check_alive()
-            self.open.add_run(stream, primitive, inputs, scalars, outputs, weight)
+            self.open.add_run(stream, primitive, inputs, scalars, outputs, weight, launch)
             if self.open.weight < _BATCH_WEIGHT:
                 if not outbox.sender_is_awake:
                     outbox.wake_sender()

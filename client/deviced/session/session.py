@@ -99,7 +99,7 @@ class Session:
         method: "grpc.UnaryStreamMultiCallable[Any, T]",
         request: Any,
         timeout: float | None,
-        on: Queue,
+        on: Queue | None = None,
     ) -> Iterator[Responses[T]]:
         self._check_usable(on)
         with self.transport.responses(method, request, _seconds(timeout)) as read:

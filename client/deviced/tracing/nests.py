@@ -1,6 +1,7 @@
 """Tuples, lists and dicts of arrays, to and from a flat list and a layout that JSON can hold."""
 
 import collections
+import copy
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 from deviced.common.errors import InvalidArgument
 from deviced.common.spec import Spec
-from deviced.habits.base import NUMBERS
+from deviced.common.values import NUMBERS
 
 # 0 for a leaf; None or text for itself; or else a container's kind, keys and items.
 Layout = Any
@@ -49,21 +50,23 @@ def is_one_operand(nest: Any) -> bool:
 
 
 def rebuild(layout: Layout, leaves: Iterator[Any], like: Any = None) -> Any:
-    """`like` is a nest of this layout, if there is one, whose named tuples keep their classes."""
+    """`like` is a nest of this layout, if there is one, whose containers keep their classes."""
     if not isinstance(layout, list):
         return next(leaves) if layout == _LEAF else layout
     kind, keys, layouts = layout
     models = like.values() if isinstance(like, Mapping) else like or [None] * len(layouts)
     items = [rebuild(each, leaves, model) for each, model in zip(layouts, models, strict=True)]
     if kind == "dict":
-        return dict(zip(keys, items, strict=True))
+        rebuilt = copy.copy(like) if isinstance(like, dict) else {}  # It may be of a subclass.
+        rebuilt.update(zip(keys, items, strict=True))
+        return rebuilt
     if keys:
         return (type(like) if like else _named_tuple(kind, *keys))._make(items)
     return items if kind == "list" else tuple(items)
 
 
 def gather(layout: Layout, nest: Any, leaves: list[Any]) -> None:
-    """Appends the leaves of a nest that must have this layout, its dicts in any order."""
+    """Appends the leaves of a nest that must have this layout, its names in any order."""
     if layout == _LEAF:
         leaves.append(nest)
         return
@@ -73,6 +76,9 @@ def gather(layout: Layout, nest: Any, leaves: list[Any]) -> None:
             nest = [nest[key] for key in keys]
         elif kind == "dict":
             raise _misfit(f"a dict of {keys}", nest)
+        elif keys and hasattr(nest, "_fields"):
+            gather(["dict", keys, layouts], nest._asdict(), leaves)
+            return
         if not isinstance(nest, tuple | list) or len(nest) != len(layouts):
             raise _misfit(f"{len(layouts)} operands", nest)
         for each, item in zip(layouts, nest, strict=True):
@@ -89,7 +95,14 @@ def pack(operands: Layout, results: Layout) -> str:
 def unpack(text: str, operands: int, results: int) -> tuple[Layout, Layout]:
     """A graph from another language has no layout: its operands and results are flat."""
     if text:
-        of_operands, of_results = json.loads(text)
+        try:
+            of_operands, of_results = json.loads(text)
+            rebuild(of_operands, iter(range(operands)))
+            rebuild(of_results, iter(range(results)))
+        except (TypeError, ValueError, StopIteration):
+            raise InvalidArgument(
+                "the graph's layout is not the Python client's; leave it empty", "BAD_GRAPH"
+            ) from None
         return of_operands, of_results
     flat_results = _LEAF if results == 1 else ["tuple", [], [_LEAF] * results]
     return ["tuple", [], [_LEAF] * operands], flat_results

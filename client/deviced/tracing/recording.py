@@ -13,13 +13,15 @@ from deviced.common.ops import Operand
 from deviced.common.ops.op import describe_operand
 from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
-from deviced.common.values import SCALAR_TYPES
+from deviced.common.values import NUMBERS, SCALAR_TYPES
 from deviced.habits.base import OnDevice, as_array
 from deviced.tracing import nests
+from deviced.tracing.aliasing import Alias
 from deviced.tracing.tracer import Tracer, tracer_for
 
 # The ops whose results NumPy makes views, or may.
 _VIEWS = {"broadcast_to", "flip", "imag", "permute_dims", "real", "reshape", "slice"}
+_NEVER_SCALARS = {"empty", "full", "ones", "where", "zeros"}  # Even where a result has no axes.
 _EMBEDDED_BYTES = 2 * limits.MIB
 # A descriptor that is made anew at each call should be quick to send and to look up.
 _EMBEDDED_BYTES_PER_CALL = 16 * limits.KIB
@@ -35,10 +37,13 @@ def trace(function: Callable[..., Any], /, *operands: Any, **fixed: Any) -> Grap
 
 
 def trace_call(
-    function: Callable[..., Any], operands: Sequence[Any], fixed: dict[str, Any]
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    fixed: dict[str, Any],
+    upload: Callable[[Any], Any],
 ) -> tuple[Graph, list[Any], Any]:
     """Also returns the operands as a flat list, and what the function returned."""
-    return Recording(_EMBEDDED_BYTES_PER_CALL).trace(function, operands, fixed)
+    return Recording(_EMBEDDED_BYTES_PER_CALL).trace(function, operands, fixed, upload)
 
 
 class Recording:
@@ -51,13 +56,19 @@ class Recording:
         self._outside: dict[object, tuple[Any, int]] = {}
 
     def trace(
-        self, function: Callable[..., Any], operands: Sequence[Any], fixed: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Any],
+        fixed: dict[str, Any],
+        upload: Callable[[Any], Any] | None = None,
     ) -> tuple[Graph, list[Any], Any]:
         if not callable(function):
             raise InvalidArgument(f"{function!r} is not a function", "BAD_TYPE")
         given: list[Any] = []
         of_operands = nests.flatten(tuple(operands), given, nests.is_one_operand)
         arguments = nests.rebuild(of_operands, map(self._parameter, given), operands)
+        if upload:  # Now, as the function might change them.
+            given = [upload(x) if isinstance(x, np.ndarray | list) else x for x in given]
         try:
             returned = function(*arguments, **fixed)
             leaves: list[Any] = []
@@ -75,9 +86,16 @@ class Recording:
         number = builder.op(name, list(map(self.id_of, operands)), attributes)
         specs = builder.instructions[number].detail.plan.outputs
         if len(specs) > 1:
-            return tuple(Tracer(self, builder.pick(i, [number]), x) for i, x in enumerate(specs))
-        is_view = name in _VIEWS and specs[0].shape and type(operands[0]) is Tracer
-        return Tracer(self, number, specs[0], operands[0]._memory if is_view else None)
+            return tuple(
+                tracer_for(self, builder.pick(i, [number]), x) for i, x in enumerate(specs)
+            )
+        (spec,), base = specs, operands[0] if operands else None
+        was_array = type(base) is Tracer and base._alias is not None
+        if name in _VIEWS and was_array and (spec.shape or ... in attributes.get("key", (...,))):
+            key = builder.instructions[number].detail.plan.attributes.get("key")
+            return Tracer(self, number, spec, base._alias.view(base.shape, key))  # type: ignore[union-attr]
+        is_array = spec.shape or name in _NEVER_SCALARS or (name == "astype" and was_array)
+        return Tracer(self, number, spec, Alias([]) if is_array else None)
 
     def calculate(self, name: str, operands: Sequence[Any]) -> Tracer:
         number = self._builder.arithmetic(name, list(map(self.id_of, operands)))
@@ -102,9 +120,14 @@ class Recording:
             raise InvalidArgument("inside a traced function, call another directly", "BAD_TYPE")
         if isinstance(operand, OnDevice):
             kind: Operand = operand._spec
-        else:
+        elif isinstance(operand, (*NUMBERS, list, type, Spec)) or hasattr(operand, "dtype"):
             kind = describe_operand(as_array(operand) if isinstance(operand, list) else operand)
-        return tracer_for(self, self._builder.parameter(kind), kind)
+        else:
+            message = f"a {type(operand).__name__} is no operand; pass it by keyword"
+            raise InvalidArgument(message, "BAD_TYPE")
+        return tracer_for(
+            self, self._builder.parameter(kind), kind, isinstance(operand, np.generic)
+        )
 
     def _result(self, value: Any) -> int:
         if not isinstance(value, OnDevice | np.ndarray | np.generic | int | float | complex):
@@ -116,18 +139,19 @@ class Recording:
         """Keeps a copy, since the function may yet change the array and use it again."""
         spec = Spec(array.shape, array.dtype)
         snapshot = np.array(array, spec.dtype, order="C")
-        place = (array.__array_interface__["data"][0], array.strides, spec)
-        # A temporary's address is chance, and must not change the graph.
-        if array.nbytes > _EMBEDDED_BYTES_PER_CALL and place in self._outside:
-            (earlier, _), number = self._outside[place]
-            if np.array_equal(bytes_of(earlier), bytes_of(snapshot)):
+        # A large one is known by its address, and is kept so that no other comes to have that.
+        is_small = spec.nbytes <= _EMBEDDED_BYTES_PER_CALL
+        key = spec, snapshot.tobytes() if is_small else (array.ctypes.data, array.strides)
+        if key in self._outside:
+            (earlier, _), number = self._outside[key]
+            if is_small or np.array_equal(bytes_of(earlier), bytes_of(snapshot)):
                 return number
         if spec.size <= 1 or spec.nbytes <= self._room:
             self._room -= spec.nbytes
             number = self._builder.constant(snapshot)
         else:
             number = self._capture(snapshot)
-        self._outside[place] = (snapshot, array), number
+        self._outside[key] = (snapshot, array), number
         return number
 
     def _capture(self, array: Any) -> int:

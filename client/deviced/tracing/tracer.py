@@ -6,35 +6,28 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from deviced.common.errors import Unimplemented
 from deviced.common.ops import Operand, arithmetic
 from deviced.common.spec import Spec
-from deviced.habits.base import FIX_IT_EARLY, NUMBERS, unsupported
+from deviced.common.values import NUMBERS
+from deviced.habits.base import FIX_IT_EARLY, unsupported
 from deviced.habits.methods import Habits
+from deviced.tracing.aliasing import Alias
 
 if TYPE_CHECKING:
     from deviced.tracing.recording import Recording
 
 
-class Memory:
-    """What an array shares with its views in NumPy. It counts the changes made in place."""
-
-    __slots__ = ("changes",)
-
-    def __init__(self) -> None:
-        self.changes = 0
-
-
 class Tracer(Habits):
-    __slots__ = ("_changes", "_id", "_memory", "_recording", "_spec")
+    __slots__ = ("_alias", "_id", "_recording", "_spec")
 
     _RANK = 2
 
     def __init__(
-        self, recording: "Recording", number: int, spec: Spec, memory: Memory | None = None
+        self, recording: "Recording", number: int, spec: Spec, alias: Alias | None
     ) -> None:
+        """Without an alias it stands for a NumPy scalar, which is immutable."""
         self._recording = recording
         self._id = number
         self._spec = spec
-        self._memory = memory or Memory()
-        self._changes = self._memory.changes
+        self._alias = alias
 
     def __repr__(self) -> str:
         return f"<traced {self._spec}>"
@@ -43,7 +36,7 @@ class Tracer(Habits):
         raise self._has_no_value("branch on", f"use np.where, or {FIX_IT_EARLY}")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        advice = "leave out np.asarray, join with np.stack, and index a NumPy array with np.take"
+        advice = "leave out np.asarray, join with np.stack, and pass a table to index as an operand"
         raise self._has_no_value("make a NumPy array of", advice)
 
     def __index__(self) -> NoReturn:
@@ -54,7 +47,8 @@ class Tracer(Habits):
             "make a number of", f"use NumPy in place of math, or {FIX_IT_EARLY}"
         )
 
-    __int__, __complex__, item, tolist = __index__, __float__, __float__, __float__
+    __int__ = __index__
+    __complex__ = __round__ = item = tolist = __float__
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -72,18 +66,28 @@ class Tracer(Habits):
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
         return self._recording.run(name, operands, attributes)
 
+    @property
+    def _is_scalar(self) -> bool:
+        return self._alias is None
+
     def _overwrite(self, result: Any, /) -> Any:
         """Every name for this tracer sees the change. Its views would too, so they go stale."""
+        if self._alias is None:
+            raise unsupported("out= with a scalar")
         self._recording.id_of(self)
-        self._id = self._recording.id_of(result)
-        self._changes = self._memory.changes = self._changes + 1
+        self._id, self._alias = self._recording.id_of(result), self._alias.changed()
         return self
 
     _update = _overwrite
 
+    def _as_view_of(self, base: Any) -> Any:
+        if self.ndim and isinstance(base, Tracer) and base._alias:
+            self._alias = base._alias.view(base.shape)
+        return self
+
     def _check_fresh(self) -> None:
-        if self._changes != self._memory.changes:
-            what = "using an array after a view of it, or its base, was changed in place"
+        if self._alias and self._alias.changes and self._alias.is_stale():
+            what = "using an array after another over the same elements was changed in place"
             raise unsupported(what, "write `a = a + b` for `a += b`")
 
 
@@ -93,23 +97,29 @@ class TracedNumber(Tracer):
     __slots__ = ("_type",)
 
     def __init__(self, recording: "Recording", number: int, kind: type) -> None:
-        super().__init__(recording, number, Spec((), kind))
+        super().__init__(recording, number, Spec((), kind), None)
         self._type = kind
 
     def __repr__(self) -> str:
         return f"<traced {self._type.__name__}>"
 
-    def __pos__(self) -> Any:
-        return self
+    def __hash__(self) -> NoReturn:
+        raise self._has_no_value("look up", FIX_IT_EARLY)
+
+    @property
+    def real(self) -> Any:
+        return self if self._type is not complex else super().real
 
     @property
     def _is_number(self) -> bool:
         return True
 
 
-def tracer_for(recording: "Recording", number: int, kind: Operand) -> Tracer:
+def tracer_for(
+    recording: "Recording", number: int, kind: Operand, is_scalar: bool = False
+) -> Tracer:
     if isinstance(kind, Spec):
-        return Tracer(recording, number, kind)
+        return Tracer(recording, number, kind, None if is_scalar else Alias([]))
     return TracedNumber(recording, number, kind)
 
 
@@ -122,8 +132,9 @@ def _operator(name: str, method: str, order: int = 1) -> Callable[..., Any]:
     return operate
 
 
-for _name in arithmetic.UNARY + arithmetic.BINARY:
-    setattr(TracedNumber, f"__{_name}__", _operator(_name, f"__{_name}__"))
-for _name in arithmetic.BINARY:
-    setattr(TracedNumber, f"__r{_name}__", _operator(_name, f"__r{_name}__", order=-1))
-    setattr(TracedNumber, f"__i{_name}__", getattr(TracedNumber, f"__{_name}__"))
+for _name in (*arithmetic.UNARY, *arithmetic.BINARY, *arithmetic.COMPARISONS):
+    _stem = _name.rstrip("_")
+    setattr(TracedNumber, f"__{_stem}__", _operator(_name, f"__{_stem}__"))
+    if _name in arithmetic.BINARY:
+        setattr(TracedNumber, f"__r{_stem}__", _operator(_name, f"__r{_stem}__", order=-1))
+        setattr(TracedNumber, f"__i{_stem}__", _operator(_name, f"__{_stem}__"))

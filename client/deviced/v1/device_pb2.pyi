@@ -31,16 +31,21 @@ class Device(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     PHYSICAL_DEVICE_DESC_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Such as "/job:localhost/replica:0/task:0/device:CPU:0"."""
     device_type: _builtins.str
-    """Such as "CPU"."""
+    """"CPU", "GPU" (CUDA) or "OPENCL"."""
     memory_limit: _builtins.int
     """The bytes that arrays on this device may take together."""
     incarnation: _builtins.int
     """Random and never 0. Drawn again whenever the device's executor ends."""
     physical_device_desc: _builtins.str
     """One line about the hardware."""
+    fault: _builtins.str
+    """Why its shared executor died or would not open. Empty while it is healthy, and again once an
+    executor has opened. A sandbox's faults do not count.
+    """
     @_builtins.property
     def locality(self) -> Global___DeviceLocality: ...
     @_builtins.property
@@ -55,10 +60,11 @@ class Device(_message.Message):
         incarnation: _builtins.int = ...,
         physical_device_desc: _builtins.str = ...,
         description: Global___DeviceDescription | None = ...,
+        fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "locality", b"locality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "device_type", b"device_type", "incarnation", b"incarnation", "locality", b"locality", "memory_limit", b"memory_limit", "name", b"name", "physical_device_desc", b"physical_device_desc"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "device_type", b"device_type", "fault", b"fault", "incarnation", b"incarnation", "locality", b"locality", "memory_limit", b"memory_limit", "name", b"name", "physical_device_desc", b"physical_device_desc"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
@@ -71,9 +77,12 @@ class DeviceLocality(_message.Message):
 
     NUMA_NODES_FIELD_NUMBER: _builtins.int
     CPUS_FIELD_NUMBER: _builtins.int
+    PCI_ADDRESS_FIELD_NUMBER: _builtins.int
+    pci_address: _builtins.str
+    """Such as "0000:3b:00.0". Empty unless it is a card whose driver tells."""
     @_builtins.property
     def numa_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The NUMA nodes that hold its CPUs."""
+        """The NUMA nodes that hold its CPUs, or to which its card is nearest."""
 
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -84,8 +93,9 @@ class DeviceLocality(_message.Message):
         *,
         numa_nodes: _abc.Iterable[_builtins.int] | None = ...,
         cpus: _abc.Iterable[_builtins.int] | None = ...,
+        pci_address: _builtins.str = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "numa_nodes", b"numa_nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "numa_nodes", b"numa_nodes", "pci_address", b"pci_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DeviceLocality: _TypeAlias = DeviceLocality  # noqa: Y015
@@ -106,18 +116,32 @@ class DeviceDescription(_message.Message):
     CLOCK_HZ_FIELD_NUMBER: _builtins.int
     MEMORY_BANDWIDTH_FIELD_NUMBER: _builtins.int
     VECTOR_BYTES_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    DRIVER_VERSION_FIELD_NUMBER: _builtins.int
+    LACKS_FIELD_NUMBER: _builtins.int
+    MAX_BLOCK_THREADS_FIELD_NUMBER: _builtins.int
+    MAX_SHARED_BYTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     architecture: _builtins.str
     """The instruction set, such as "x86_64"."""
     core_count: _builtins.int
-    """The cores that it keeps busy, within the server's affinity and cgroup quota."""
+    """The cores that it keeps busy, within the server's affinity and cgroup quota. On a card, its
+    multiprocessors.
+    """
     rocm_compute_capability: _builtins.str
     """"gfx000" off ROCm."""
     clock_hz: _builtins.int
     memory_bandwidth: _builtins.int
-    """Bytes read and written in a second by all its cores. On the host it is an estimate."""
+    """Bytes read and written in a second by all its cores. Off CUDA it is an estimate."""
     vector_bytes: _builtins.int
     """The bytes on which one core works with one instruction."""
+    identity: _builtins.str
+    """What its driver knows it by: a CUDA card's UUID, or an OpenCL device's place. Empty on the host."""
+    driver_version: _builtins.str
+    max_block_threads: _builtins.int
+    """The most threads in a block of a kernel. 0 on the host, which runs no source kernels."""
+    max_shared_bytes: _builtins.int
+    """The most shared memory of a block."""
     @_builtins.property
     def vector_features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Vector extensions as Linux names them, such as "avx2"."""
@@ -129,6 +153,10 @@ class DeviceDescription(_message.Message):
     @_builtins.property
     def cuda_compute_capability(self) -> Global___ComputeCapability:
         """Zero off CUDA."""
+
+    @_builtins.property
+    def lacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it answers UNIMPLEMENTED for: any of "float64", "complex", "fft" and "sort"."""
 
     def __init__(
         self,
@@ -143,13 +171,132 @@ class DeviceDescription(_message.Message):
         clock_hz: _builtins.int = ...,
         memory_bandwidth: _builtins.int = ...,
         vector_bytes: _builtins.int = ...,
+        identity: _builtins.str = ...,
+        driver_version: _builtins.str = ...,
+        lacks: _abc.Iterable[_builtins.str] | None = ...,
+        max_block_threads: _builtins.int = ...,
+        max_shared_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cuda_compute_capability", b"cuda_compute_capability"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "clock_hz", b"clock_hz", "core_count", b"core_count", "cuda_compute_capability", b"cuda_compute_capability", "memory_bandwidth", b"memory_bandwidth", "model", b"model", "rocm_compute_capability", b"rocm_compute_capability", "vector_bytes", b"vector_bytes", "vector_features", b"vector_features"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "clock_hz", b"clock_hz", "core_count", b"core_count", "cuda_compute_capability", b"cuda_compute_capability", "driver_version", b"driver_version", "identity", b"identity", "lacks", b"lacks", "max_block_threads", b"max_block_threads", "max_shared_bytes", b"max_shared_bytes", "memory_bandwidth", b"memory_bandwidth", "model", b"model", "rocm_compute_capability", b"rocm_compute_capability", "vector_bytes", b"vector_bytes", "vector_features", b"vector_features"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DeviceDescription: _TypeAlias = DeviceDescription  # noqa: Y015
+
+@_typing.final
+class DeviceState(_message.Message):
+    """A device's load at one moment, from all programs. What its driver does not tell is not set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_IN_USE_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
+    UTILISATION_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_CELSIUS_FIELD_NUMBER: _builtins.int
+    POWER_WATTS_FIELD_NUMBER: _builtins.int
+    OTHER_PROCESSES_FIELD_NUMBER: _builtins.int
+    memory_in_use: _builtins.int
+    """The bytes of arrays in this server's executors."""
+    memory_used: _builtins.int
+    memory_total: _builtins.int
+    utilisation: _builtins.float
+    """From 0 to 1."""
+    temperature_celsius: _builtins.float
+    power_watts: _builtins.float
+    @_builtins.property
+    def other_processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceProcess]:
+        """The programs on the card, other than this server's executors."""
+
+    def __init__(
+        self,
+        *,
+        memory_in_use: _builtins.int = ...,
+        memory_used: _builtins.int | None = ...,
+        memory_total: _builtins.int | None = ...,
+        utilisation: _builtins.float | None = ...,
+        temperature_celsius: _builtins.float | None = ...,
+        power_watts: _builtins.float | None = ...,
+        other_processes: _abc.Iterable[Global___DeviceProcess] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_utilisation", b"_utilisation", "memory_total", b"memory_total", "memory_used", b"memory_used", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "utilisation", b"utilisation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_utilisation", b"_utilisation", "memory_in_use", b"memory_in_use", "memory_total", b"memory_total", "memory_used", b"memory_used", "other_processes", b"other_processes", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "utilisation", b"utilisation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_total: _TypeAlias = _typing.Literal["memory_total"]  # noqa: Y015
+    _WhichOneofArgType__memory_total: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used: _TypeAlias = _typing.Literal["memory_used"]  # noqa: Y015
+    _WhichOneofArgType__memory_used: _TypeAlias = _typing.Literal["_memory_used", b"_memory_used"]  # noqa: Y015
+    _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
+    _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    _WhichOneofReturnType__temperature_celsius: _TypeAlias = _typing.Literal["temperature_celsius"]  # noqa: Y015
+    _WhichOneofArgType__temperature_celsius: _TypeAlias = _typing.Literal["_temperature_celsius", b"_temperature_celsius"]  # noqa: Y015
+    _WhichOneofReturnType__utilisation: _TypeAlias = _typing.Literal["utilisation"]  # noqa: Y015
+    _WhichOneofArgType__utilisation: _TypeAlias = _typing.Literal["_utilisation", b"_utilisation"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total) -> _WhichOneofReturnType__memory_total | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used) -> _WhichOneofReturnType__memory_used | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature_celsius) -> _WhichOneofReturnType__temperature_celsius | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilisation) -> _WhichOneofReturnType__utilisation | None: ...
+
+Global___DeviceState: _TypeAlias = DeviceState  # noqa: Y015
+
+@_typing.final
+class DeviceProcess(_message.Message):
+    """A program that is using a card."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    """As the host numbers it, which a container's own numbers need not match."""
+    memory_used: _builtins.int
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        memory_used: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_used", b"memory_used", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DeviceProcess: _TypeAlias = DeviceProcess  # noqa: Y015
+
+@_typing.final
+class Finding(_message.Message):
+    """What one back end found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    """"host", "cuda" or "opencl"."""
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is missing or was passed over, and what to do about it."""
+
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+        devices: _abc.Iterable[Global___Device] | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "devices", b"devices", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Finding: _TypeAlias = Finding  # noqa: Y015
 
 @_typing.final
 class DataCache(_message.Message):
@@ -371,3 +518,114 @@ class DeviceMappingStringResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___DeviceMappingStringResponse: _TypeAlias = DeviceMappingStringResponse  # noqa: Y015
+
+@_typing.final
+class GetDeviceStateRequest(_message.Message):
+    """The request of GetDeviceState."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Any name that LookupDevice takes."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GetDeviceStateRequest: _TypeAlias = GetDeviceStateRequest  # noqa: Y015
+
+@_typing.final
+class GetDeviceStateResponse(_message.Message):
+    """The response of GetDeviceState."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___DeviceState: ...
+    def __init__(
+        self,
+        *,
+        state: Global___DeviceState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GetDeviceStateResponse: _TypeAlias = GetDeviceStateResponse  # noqa: Y015
+
+@_typing.final
+class WatchDevicesRequest(_message.Message):
+    """The request of WatchDevices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: _builtins.int
+    pattern: _builtins.str
+    """As in ListDevices."""
+    def __init__(
+        self,
+        *,
+        pattern: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pattern", b"pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___WatchDevicesRequest: _TypeAlias = WatchDevicesRequest  # noqa: Y015
+
+@_typing.final
+class WatchDevicesResponse(_message.Message):
+    """One response of WatchDevices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def device(self) -> Global___Device: ...
+    def __init__(
+        self,
+        *,
+        device: Global___Device | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___WatchDevicesResponse: _TypeAlias = WatchDevicesResponse  # noqa: Y015
+
+@_typing.final
+class DiagnoseRequest(_message.Message):
+    """The request of Diagnose."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___DiagnoseRequest: _TypeAlias = DiagnoseRequest  # noqa: Y015
+
+@_typing.final
+class DiagnoseResponse(_message.Message):
+    """The response of Diagnose."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def findings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finding]: ...
+    def __init__(
+        self,
+        *,
+        findings: _abc.Iterable[Global___Finding] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["findings", b"findings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DiagnoseResponse: _TypeAlias = DiagnoseResponse  # noqa: Y015

@@ -62,6 +62,21 @@ class DeviceServiceStub(object):
                 request_serializer=deviced_dot_v1_dot_device__pb2.DeviceMappingStringRequest.SerializeToString,
                 response_deserializer=deviced_dot_v1_dot_device__pb2.DeviceMappingStringResponse.FromString,
                 _registered_method=True)
+        self.GetDeviceState = channel.unary_unary(
+                '/deviced.v1.DeviceService/GetDeviceState',
+                request_serializer=deviced_dot_v1_dot_device__pb2.GetDeviceStateRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_device__pb2.GetDeviceStateResponse.FromString,
+                _registered_method=True)
+        self.WatchDevices = channel.unary_stream(
+                '/deviced.v1.DeviceService/WatchDevices',
+                request_serializer=deviced_dot_v1_dot_device__pb2.WatchDevicesRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_device__pb2.WatchDevicesResponse.FromString,
+                _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/deviced.v1.DeviceService/Diagnose',
+                request_serializer=deviced_dot_v1_dot_device__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_device__pb2.DiagnoseResponse.FromString,
+                _registered_method=True)
 
 
 class DeviceServiceServicer(object):
@@ -105,6 +120,28 @@ class DeviceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDeviceState(self, request, context):
+        """Reads a device's sensors and load. It takes a few tenths of a second, and opens no executor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchDevices(self, request, context):
+        """Sends each matching device, and sends it again whenever its health or incarnation changes. A
+        caller that reads slowly gets only the latest of each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Diagnose(self, request, context):
+        """Says what each back end found when the server started, and what it lacked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DeviceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +169,21 @@ def add_DeviceServiceServicer_to_server(servicer, server):
                     servicer.DeviceMappingString,
                     request_deserializer=deviced_dot_v1_dot_device__pb2.DeviceMappingStringRequest.FromString,
                     response_serializer=deviced_dot_v1_dot_device__pb2.DeviceMappingStringResponse.SerializeToString,
+            ),
+            'GetDeviceState': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDeviceState,
+                    request_deserializer=deviced_dot_v1_dot_device__pb2.GetDeviceStateRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_device__pb2.GetDeviceStateResponse.SerializeToString,
+            ),
+            'WatchDevices': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchDevices,
+                    request_deserializer=deviced_dot_v1_dot_device__pb2.WatchDevicesRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_device__pb2.WatchDevicesResponse.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=deviced_dot_v1_dot_device__pb2.DiagnoseRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_device__pb2.DiagnoseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -272,6 +324,87 @@ class DeviceService(object):
             '/deviced.v1.DeviceService/DeviceMappingString',
             deviced_dot_v1_dot_device__pb2.DeviceMappingStringRequest.SerializeToString,
             deviced_dot_v1_dot_device__pb2.DeviceMappingStringResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDeviceState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.DeviceService/GetDeviceState',
+            deviced_dot_v1_dot_device__pb2.GetDeviceStateRequest.SerializeToString,
+            deviced_dot_v1_dot_device__pb2.GetDeviceStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchDevices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/deviced.v1.DeviceService/WatchDevices',
+            deviced_dot_v1_dot_device__pb2.WatchDevicesRequest.SerializeToString,
+            deviced_dot_v1_dot_device__pb2.WatchDevicesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.DeviceService/Diagnose',
+            deviced_dot_v1_dot_device__pb2.DiagnoseRequest.SerializeToString,
+            deviced_dot_v1_dot_device__pb2.DiagnoseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,14 @@ class DeviceServiceStub:
     """Returns each device's name on a line of its own."""
     DeviceMappingString: _grpc.UnaryUnaryMultiCallable[_device_pb2.DeviceMappingStringRequest, _device_pb2.DeviceMappingStringResponse]
     """Returns a line "name -> physical description" for each device that has a description."""
+    GetDeviceState: _grpc.UnaryUnaryMultiCallable[_device_pb2.GetDeviceStateRequest, _device_pb2.GetDeviceStateResponse]
+    """Reads a device's sensors and load. It takes a few tenths of a second, and opens no executor."""
+    WatchDevices: _grpc.UnaryStreamMultiCallable[_device_pb2.WatchDevicesRequest, _device_pb2.WatchDevicesResponse]
+    """Sends each matching device, and sends it again whenever its health or incarnation changes. A
+    caller that reads slowly gets only the latest of each.
+    """
+    Diagnose: _grpc.UnaryUnaryMultiCallable[_device_pb2.DiagnoseRequest, _device_pb2.DiagnoseResponse]
+    """Says what each back end found when the server started, and what it lacked."""
 
 @_typing.type_check_only
 class DeviceServiceAsyncStub(DeviceServiceStub):
@@ -65,6 +73,14 @@ class DeviceServiceAsyncStub(DeviceServiceStub):
     """Returns each device's name on a line of its own."""
     DeviceMappingString: _aio.UnaryUnaryMultiCallable[_device_pb2.DeviceMappingStringRequest, _device_pb2.DeviceMappingStringResponse]  # type: ignore[assignment]
     """Returns a line "name -> physical description" for each device that has a description."""
+    GetDeviceState: _aio.UnaryUnaryMultiCallable[_device_pb2.GetDeviceStateRequest, _device_pb2.GetDeviceStateResponse]  # type: ignore[assignment]
+    """Reads a device's sensors and load. It takes a few tenths of a second, and opens no executor."""
+    WatchDevices: _aio.UnaryStreamMultiCallable[_device_pb2.WatchDevicesRequest, _device_pb2.WatchDevicesResponse]  # type: ignore[assignment]
+    """Sends each matching device, and sends it again whenever its health or incarnation changes. A
+    caller that reads slowly gets only the latest of each.
+    """
+    Diagnose: _aio.UnaryUnaryMultiCallable[_device_pb2.DiagnoseRequest, _device_pb2.DiagnoseResponse]  # type: ignore[assignment]
+    """Says what each back end found when the server started, and what it lacked."""
 
 class DeviceServiceServicer(metaclass=_abc_1.ABCMeta):
     """The device manager. The set of devices is fixed when the server starts.
@@ -111,5 +127,31 @@ class DeviceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_device_pb2.DeviceMappingStringResponse, _abc.Awaitable[_device_pb2.DeviceMappingStringResponse]]:
         """Returns a line "name -> physical description" for each device that has a description."""
+
+    @_abc_1.abstractmethod
+    def GetDeviceState(
+        self,
+        request: _device_pb2.GetDeviceStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_device_pb2.GetDeviceStateResponse, _abc.Awaitable[_device_pb2.GetDeviceStateResponse]]:
+        """Reads a device's sensors and load. It takes a few tenths of a second, and opens no executor."""
+
+    @_abc_1.abstractmethod
+    def WatchDevices(
+        self,
+        request: _device_pb2.WatchDevicesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_device_pb2.WatchDevicesResponse], _abc.AsyncIterator[_device_pb2.WatchDevicesResponse]]:
+        """Sends each matching device, and sends it again whenever its health or incarnation changes. A
+        caller that reads slowly gets only the latest of each.
+        """
+
+    @_abc_1.abstractmethod
+    def Diagnose(
+        self,
+        request: _device_pb2.DiagnoseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_device_pb2.DiagnoseResponse, _abc.Awaitable[_device_pb2.DiagnoseResponse]]:
+        """Says what each back end found when the server started, and what it lacked."""
 
 def add_DeviceServiceServicer_to_server(servicer: DeviceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

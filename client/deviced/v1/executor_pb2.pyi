@@ -29,10 +29,13 @@ class Executor(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never given to another executor of this server."""
     pid: _builtins.int
     """Its process on the server's machine."""
+    sandbox: _builtins.bool
+    """Whether it is the device's sandbox, and not its shared executor."""
     @_builtins.property
     def device(self) -> _device_pb2.Device: ...
     def __init__(
@@ -41,10 +44,11 @@ class Executor(_message.Message):
         id: _builtins.int = ...,
         pid: _builtins.int = ...,
         device: _device_pb2.Device | None = ...,
+        sandbox: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "pid", b"pid", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Executor: _TypeAlias = Executor  # noqa: Y015
@@ -90,14 +94,20 @@ class GetOrCreateExecutorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """Any name that LookupDevice takes."""
+    sandbox: _builtins.bool
+    """Asks for the device's second executor, which alone builds source kernels. A fault there costs
+    the shared one nothing. It closes once nobody has held anything in it for a while.
+    """
     def __init__(
         self,
         *,
         device: _builtins.str = ...,
+        sandbox: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___GetOrCreateExecutorRequest: _TypeAlias = GetOrCreateExecutorRequest  # noqa: Y015
@@ -130,14 +140,17 @@ class GetExecutorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """Any name that LookupDevice takes."""
+    sandbox: _builtins.bool
     def __init__(
         self,
         *,
         device: _builtins.str = ...,
+        sandbox: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___GetExecutorRequest: _TypeAlias = GetExecutorRequest  # noqa: Y015

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ParameterKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ParameterKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ParameterKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PARAMETER_KIND_UNSPECIFIED: _ParameterKind.ValueType  # 0
+    PARAMETER_KIND_VALUE: _ParameterKind.ValueType  # 1
+    PARAMETER_KIND_READ: _ParameterKind.ValueType  # 2
+    """A pointer to const."""
+    PARAMETER_KIND_WRITE: _ParameterKind.ValueType  # 3
+    """Any other pointer to the device's memory."""
+    PARAMETER_KIND_SHARED: _ParameterKind.ValueType  # 4
+    """OpenCL's __local pointer. It takes no argument, and gets the launch's shared bytes."""
+
+class ParameterKind(_ParameterKind, metaclass=_ParameterKindEnumTypeWrapper):
+    """How a source kernel takes a parameter."""
+
+PARAMETER_KIND_UNSPECIFIED: ParameterKind.ValueType  # 0
+PARAMETER_KIND_VALUE: ParameterKind.ValueType  # 1
+PARAMETER_KIND_READ: ParameterKind.ValueType  # 2
+"""A pointer to const."""
+PARAMETER_KIND_WRITE: ParameterKind.ValueType  # 3
+"""Any other pointer to the device's memory."""
+PARAMETER_KIND_SHARED: ParameterKind.ValueType  # 4
+"""OpenCL's __local pointer. It takes no argument, and gets the launch's shared bytes."""
+Global___ParameterKind: _TypeAlias = ParameterKind  # noqa: Y015
+
 class _ScalarType:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -83,21 +111,25 @@ class PrimitiveDescriptor(_message.Message):
 
     OP_FIELD_NUMBER: _builtins.int
     GRAPH_FIELD_NUMBER: _builtins.int
+    KERNEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def op(self) -> Global___OpDescriptor: ...
     @_builtins.property
     def graph(self) -> Global___GraphDescriptor: ...
+    @_builtins.property
+    def kernel(self) -> Global___KernelDescriptor: ...
     def __init__(
         self,
         *,
         op: Global___OpDescriptor | None = ...,
         graph: Global___GraphDescriptor | None = ...,
+        kernel: Global___KernelDescriptor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kind", b"kind", "op", b"op"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "op", b"op"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kind", b"kind", "op", b"op"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "op", b"op"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op", "graph"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op", "graph", "kernel"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -220,8 +252,8 @@ class Instruction(_message.Message):
     op: _builtins.str
     """A built-in op. The server works out the shape and type of its result."""
     arithmetic: _builtins.str
-    """Python's arithmetic on scalars, which gives a scalar: "add", "sub", "mul", "truediv",
-    "floordiv", "mod", "pow", "neg" or "abs".
+    """Python's arithmetic on scalars, which gives a scalar, named as in its `operator` module:
+    "add", "truediv", "lshift", "lt" and so on.
     """
     pick: _builtins.int
     """One of the results of an op that has several."""
@@ -286,6 +318,100 @@ class Constant(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Constant: _TypeAlias = Constant  # noqa: Y015
+
+@_typing.final
+class KernelDescriptor(_message.Message):
+    """A kernel in CUDA C++ or OpenCL C, as the device takes. Only a sandbox builds one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DefinesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+    @_typing.final
+    class HeadersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    DEFINES_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    name: _builtins.str
+    """Its name, or in CUDA an instance of a template, such as "scale<float, 4>"."""
+    @_builtins.property
+    def defines(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Macros, each of one line."""
+
+    @_builtins.property
+    def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Files that it may include, by relative path."""
+
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        name: _builtins.str = ...,
+        defines: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defines", b"defines", "headers", b"headers", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___KernelDescriptor: _TypeAlias = KernelDescriptor  # noqa: Y015
+
+@_typing.final
+class KernelParameter(_message.Message):
+    """What a source kernel takes at one position."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    kind: Global___ParameterKind.ValueType
+    dtype: _array_pb2.DataType.ValueType
+    """The type of the value, or of the elements pointed to. Not set unless it is a plain number."""
+    size_bytes: _builtins.int
+    """The size of a value, if the compiler tells."""
+    def __init__(
+        self,
+        *,
+        kind: Global___ParameterKind.ValueType = ...,
+        dtype: _array_pb2.DataType.ValueType = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "kind", b"kind", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___KernelParameter: _TypeAlias = KernelParameter  # noqa: Y015
 
 @_typing.final
 class Operand(_message.Message):
@@ -478,6 +604,7 @@ class Primitive(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     executor_id: _builtins.int
     digest: _builtins.str
     """The SHA-256 of the descriptor, in hex."""
@@ -491,6 +618,10 @@ class Primitive(_message.Message):
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_array_pb2.ArraySpec]:
         """The arrays that a run produces."""
 
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelParameter]:
+        """A source kernel's."""
+
     def __init__(
         self,
         *,
@@ -500,10 +631,11 @@ class Primitive(_message.Message):
         outputs: _abc.Iterable[_array_pb2.ArraySpec] | None = ...,
         size_bytes: _builtins.int = ...,
         hits: _builtins.int = ...,
+        parameters: _abc.Iterable[Global___KernelParameter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "executor_id", b"executor_id", "hits", b"hits", "outputs", b"outputs", "primitive_descriptor", b"primitive_descriptor", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "executor_id", b"executor_id", "hits", b"hits", "outputs", b"outputs", "parameters", b"parameters", "primitive_descriptor", b"primitive_descriptor", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Primitive: _TypeAlias = Primitive  # noqa: Y015

@@ -165,6 +165,7 @@ class Run(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     SCALARS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
     primitive: _builtins.int
     """An index into the batch's primitives."""
     @_builtins.property
@@ -179,6 +180,10 @@ class Run(_message.Message):
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A new handle for each result."""
 
+    @_builtins.property
+    def launch(self) -> Global___Launch:
+        """For a source kernel, in place of `inputs` and `scalars`."""
+
     def __init__(
         self,
         *,
@@ -186,11 +191,91 @@ class Run(_message.Message):
         inputs: _abc.Iterable[_builtins.int] | None = ...,
         scalars: _abc.Iterable[_primitive_pb2.Scalar] | None = ...,
         outputs: _abc.Iterable[_builtins.int] | None = ...,
+        launch: Global___Launch | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "outputs", b"outputs", "primitive", b"primitive", "scalars", b"scalars"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["launch", b"launch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "launch", b"launch", "outputs", b"outputs", "primitive", b"primitive", "scalars", b"scalars"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Launch(_message.Message):
+    """How to run a source kernel. Its results are its `out` and `in_out` arguments, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    GRID_FIELD_NUMBER: _builtins.int
+    BLOCK_FIELD_NUMBER: _builtins.int
+    SHARED_BYTES_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    shared_bytes: _builtins.int
+    """The dynamic shared memory of a block."""
+    timeout_seconds: _builtins.float
+    """A kernel that runs longer ends its sandbox. 0 means 60."""
+    @_builtins.property
+    def arguments(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelArgument]: ...
+    @_builtins.property
+    def grid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks along one to three axes."""
+
+    @_builtins.property
+    def block(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The threads of a block along one to three axes."""
+
+    def __init__(
+        self,
+        *,
+        arguments: _abc.Iterable[Global___KernelArgument] | None = ...,
+        grid: _abc.Iterable[_builtins.int] | None = ...,
+        block: _abc.Iterable[_builtins.int] | None = ...,
+        shared_bytes: _builtins.int = ...,
+        timeout_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "block", b"block", "grid", b"grid", "shared_bytes", b"shared_bytes", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Launch: _TypeAlias = Launch  # noqa: Y015
+
+@_typing.final
+class KernelArgument(_message.Message):
+    """What a source kernel is given for one parameter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARRAY_FIELD_NUMBER: _builtins.int
+    OUT_FIELD_NUMBER: _builtins.int
+    IN_OUT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    array: _builtins.int
+    """An array. Arrays are immutable, so a pointer that is not to const gets a copy."""
+    in_out: _builtins.int
+    """A result, which starts as a copy of this array."""
+    value: _builtins.bytes
+    """A number or a struct, as it lies in memory."""
+    @_builtins.property
+    def out(self) -> _array_pb2.ArraySpec:
+        """A result, which starts as zeros."""
+
+    def __init__(
+        self,
+        *,
+        array: _builtins.int = ...,
+        out: _array_pb2.ArraySpec | None = ...,
+        in_out: _builtins.int = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "in_out", b"in_out", "kind", b"kind", "out", b"out", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "in_out", b"in_out", "kind", b"kind", "out", b"out", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["array", "out", "in_out", "value"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___KernelArgument: _TypeAlias = KernelArgument  # noqa: Y015
 
 @_typing.final
 class Upload(_message.Message):
@@ -400,6 +485,7 @@ class Notice(_message.Message):
     EXECUTOR_LOSS_FIELD_NUMBER: _builtins.int
     REGION_RELEASE_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    KERNEL_OUTPUT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def answer(self) -> Global___Answer: ...
     @_builtins.property
@@ -414,6 +500,8 @@ class Notice(_message.Message):
     def ending(self) -> _error_pb2.Error:
         """Why the call ends. Only the lane sends it, as it has no status."""
 
+    @_builtins.property
+    def kernel_output(self) -> Global___KernelOutput: ...
     def __init__(
         self,
         *,
@@ -423,12 +511,13 @@ class Notice(_message.Message):
         executor_loss: Global___ExecutorLoss | None = ...,
         region_release: Global___RegionRelease | None = ...,
         ending: _error_pb2.Error | None = ...,
+        kernel_output: Global___KernelOutput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kernel_output", b"kernel_output", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ending", b"ending", "executor_loss", b"executor_loss", "kernel_output", b"kernel_output", "kind", b"kind", "region_release", b"region_release", "rejection", b"rejection", "stream_failure", b"stream_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["answer", "stream_failure", "rejection", "executor_loss", "region_release", "ending"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["answer", "stream_failure", "rejection", "executor_loss", "region_release", "ending", "kernel_output"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -529,6 +618,31 @@ class RegionRelease(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___RegionRelease: _TypeAlias = RegionRelease  # noqa: Y015
+
+@_typing.final
+class KernelOutput(_message.Message):
+    """What a source kernel printed. This comes before any answer that waits for that kernel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXECUTOR_ID_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    executor_id: _builtins.int
+    stream: _builtins.int
+    text: _builtins.str
+    """At most max_printed_bytes of it."""
+    def __init__(
+        self,
+        *,
+        executor_id: _builtins.int = ...,
+        stream: _builtins.int = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor_id", b"executor_id", "stream", b"stream", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___KernelOutput: _TypeAlias = KernelOutput  # noqa: Y015
 
 @_typing.final
 class EnqueueRequest(_message.Message):

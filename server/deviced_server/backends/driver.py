@@ -3,19 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deviced.common.ops import Op, Placement
 from deviced.common.spec import Spec
+from deviced_server.backends.memory import Data
 
 if TYPE_CHECKING:
     from deviced_server.fusion.lowering import LoopNest
-    from deviced_server.fusion.program import Call, Generated
+    from deviced_server.fusion.program import Program
 
 Slots = list[Any]  # One run's arrays and numbers, as `fusion.program` lays them out.
+Step = Callable[[Slots], None]
 
 
 @dataclass(frozen=True)
@@ -42,29 +44,45 @@ class Kernel:
         return [np.require(data, spec.dtype, ["C", "O"]) for data, spec in results]
 
 
-class Code(Protocol):
-    """A graph's loaded kernels. They are freed with the last function that it has returned."""
+class Queue(Protocol):
+    """A stream's counterpart in an accelerator's driver. A command runs inside `with queue:`."""
 
-    def generated(self, step: "Generated") -> Callable[[Slots], None]: ...
+    name: str
 
-    def call(self, step: "Call") -> Callable[[Slots], None]: ...
+    @property
+    def handle(self) -> int: ...
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
 
 
 class Driver(Protocol):
-    """An opened device. Arguments arrive checked."""
+    """A device. Arguments arrive checked. A process that only compiles does not start it."""
 
-    @property
-    def concurrency(self) -> int:
-        """How many kernels should run at once."""
+    is_host: bool
+    concurrency: int  # How many commands should run at once.
+
+    def start(self, on_fault: Callable[[str], NoReturn]) -> None: ...
 
     def fingerprint(self) -> str:
         """Names the compiler, and whatever else generated code depends on."""
 
-    def allocate(self, nbytes: int) -> NDArray[np.uint8]: ...
+    def allocate(self, nbytes: int) -> Data: ...
 
-    def compile(self, op: Op) -> Kernel: ...
+    def resident(self, array: NDArray[Any]) -> Data:
+        """Returns a constant in the device's memory."""
 
-    def generate(self, nests: "Sequence[LoopNest]") -> bytes:
-        """Returns machine code, which any process that opens this device can load."""
+    def new_queue(self, priority: int) -> Queue | None: ...
 
-    def load(self, code: bytes, nests: int) -> Code: ...
+    def wait(self) -> None:
+        """Returns once the device has done what the running command has given it so far."""
+
+    def compile(self, op: Op) -> Kernel | None:
+        """Returns None for an op that must be built as a graph."""
+
+    def generate(self, program: "Program", nests: "Sequence[LoopNest]") -> Any:
+        """Returns machine code, which can be pickled, for any process that opens this device."""
+
+    def load(self, program: "Program", code: Any) -> tuple[list[Step], int]:
+        """Returns the program's steps and the code's size. The code is freed with the steps."""

@@ -1,14 +1,23 @@
-"""The probe child: writes this machine's devices to standard output, and exits.
+"""The probe child: asks one back end one thing, writes the answer to standard output, and exits.
 
-Its arguments are the number of host devices, and their memory in all or 0 for the default.
+probe discover BACKEND ARGUMENT...    a Finding
+probe state BACKEND DEVICE            a DeviceState, for a Device in hexadecimal
 """
 
+import importlib
+import os
 import sys
 
-from deviced.v1 import device_pb2
-from deviced_server.backends.host.discovery import discover
+from deviced.v1.device_pb2 import Device
 
 if __name__ == "__main__":
-    count, memory = map(int, sys.argv[1:])
-    found = device_pb2.ListDevicesResponse(devices=discover(count, memory))
-    sys.stdout.buffer.write(found.SerializeToString())
+    question, backend, *arguments = sys.argv[1:]
+    with open(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # Drivers print.
+        discovery = importlib.import_module(f"deviced_server.backends.{backend}.discovery")
+        if question == "discover":
+            answer = discovery.discover(*map(int, arguments))
+        else:
+            answer = discovery.read_state(Device.FromString(bytes.fromhex(*arguments)))
+        output.write(answer.SerializeToString())
+    os._exit(0)  # Some drivers crash on the way out.

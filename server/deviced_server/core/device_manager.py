@@ -1,21 +1,24 @@
 """The machine's devices, by any of their names."""
 
+import asyncio
 import functools
 import secrets
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from deviced.common import limits
 from deviced.common.device_name import DeviceName, canonical_type
 from deviced.common.errors import InvalidArgument, NotFound
-from deviced.v1.device_pb2 import Device
+from deviced.v1.device_pb2 import Device, Finding
 
 
 class DeviceManager:
-    """The set of devices is fixed. Only their incarnations change."""
+    """The set of devices is fixed. Only their health and incarnations change."""
 
-    def __init__(self, task: DeviceName, discovered: Iterable[Device]) -> None:
+    def __init__(self, task: DeviceName, findings: Sequence[Finding]) -> None:
+        self.findings = findings
+        self._changed = asyncio.Event()
         self._devices: dict[DeviceName, Device] = {}
-        for device in discovered:
+        for device in (each for finding in findings for each in finding.devices):
             local = DeviceName.parse(device.name)
             name = DeviceName(task.job, task.replica, task.task, local.type, local.id)
             if not name.is_complete or name in self._devices:
@@ -54,9 +57,25 @@ class DeviceManager:
             if device.physical_device_desc
         )
 
-    @staticmethod
-    def reincarnate(device: Device) -> None:
+    def reincarnate(self, device: Device, fault: str = "") -> None:
         device.incarnation = 1 + secrets.randbelow(2**64 - 1)
+        self.set_fault(device, fault)
+
+    def set_fault(self, device: Device, fault: str) -> None:
+        device.fault = fault
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def watch(self, pattern: str) -> AsyncIterator[Device]:
+        """Yields each device, and again when it has changed. A slow reader gets the latest."""
+        seen: dict[str, tuple[int, str]] = {}
+        while True:
+            changed = self._changed
+            for device in self.list_devices(pattern):
+                if seen.get(device.name) != (state := (device.incarnation, device.fault)):
+                    seen[device.name] = state
+                    yield device
+            await changed.wait()
 
     def _match_anew(self, text: str) -> tuple[Device, ...]:
         limits.check_name("a device's name", text)

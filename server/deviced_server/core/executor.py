@@ -1,6 +1,7 @@
 """An open executor, as the server sees it."""
 
 import io
+import time
 
 from deviced.common.errors import Error
 from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
@@ -10,24 +11,39 @@ from deviced_server.executor import link_pb2
 from deviced_server.executor.link import Link, Pin
 
 
+def key_of(device: device_pb2.Device, sandbox: bool) -> str:
+    """Names an executor in the cache, and in its messages."""
+    return f"{device.name} as a sandbox" if sandbox else device.name
+
+
 class Executor:
-    def __init__(self, number: int, device: device_pb2.Device, link: Link, job: str) -> None:
+    def __init__(
+        self, number: int, device: device_pb2.Device, link: Link, job: str, sandbox: bool
+    ) -> None:
         self.id = number
         self.device = device
         self.link = link
         self.containers = Containers(default_name=job)
-        self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device)
+        self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device, sandbox=sandbox)
+        self.key = key_of(device, sandbox)
+        self.builds = 0  # Under way.
+        self.last_wanted = time.monotonic()
 
     async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
         pin = self.link.new_pin()
         build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor.SerializeToString())
-        built = (await self.link.ask(link_pb2.Call(build=build))).built
+        self.builds += 1
+        try:
+            built = (await self.link.ask(link_pb2.Call(build=build))).built
+        finally:
+            self.builds -= 1
         self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
         # The server holds the descriptor twice: here, and as the cache's key.
         info = primitive_pb2.Primitive(
             executor_id=self.id,
             primitive_descriptor=descriptor,
             outputs=built.outputs,
+            parameters=built.parameters,
             size_bytes=built.size_bytes + 2 * len(build.primitive_descriptor),
         )
         return Primitive(info, pin, built.from_disk)

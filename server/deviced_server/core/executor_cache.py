@@ -1,4 +1,4 @@
-"""The open executors: at most one for each device."""
+"""The open executors: for each device, at most a shared one and a sandbox."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Generic, TypeVar

@@ -106,6 +106,9 @@ class Lease:
         if self.mailbox is not None:
             self.mailbox.post(notice)
 
+    def holds_primitives_on(self, executor: Executor) -> bool:
+        return executor in self._tenancies and bool(self._tenancies[executor].primitives)
+
     def forget_executor(self, executor: Executor) -> None:
         if tenancy := self._tenancies.pop(executor, None):
             tenancy.primitives.clear()

@@ -16,6 +16,11 @@ from deviced_server.executor.link import Pin
 
 Key = tuple[int, bytes]  # An executor's id, and a descriptor's canonical bytes.
 
+_LARGER_KINDS: dict[str | None, tuple[str, int]] = {
+    "graph": ("in a graph", limits.MAX_GRAPH_BYTES),
+    "kernel": ("of source", limits.MAX_SOURCE_BYTES),
+}
+
 _serials = itertools.count(1)
 
 
@@ -144,7 +149,8 @@ def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
     # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
     canonical = descriptor.SerializeToString(deterministic=True)
     if len(canonical) > limits.MAX_DESCRIPTOR_BYTES:
-        if not descriptor.HasField("graph"):
-            limits.check_count("bytes in a descriptor", len(canonical), limits.MAX_DESCRIPTOR_BYTES)
-        limits.check_count("bytes in a graph", len(canonical), limits.MAX_GRAPH_BYTES)
+        what, limit = _LARGER_KINDS.get(
+            descriptor.WhichOneof("kind"), ("in a descriptor", limits.MAX_DESCRIPTOR_BYTES)
+        )
+        limits.check_count(f"bytes {what}", len(canonical), limit)
     return executor.id, canonical

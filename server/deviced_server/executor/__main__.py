@@ -5,9 +5,11 @@ import gc
 import logging
 import os
 import sys
+from functools import partial
+from typing import NoReturn
 
 from deviced.common.allocator import keep_message_buffers
-from deviced_server.backends.host import open_device
+from deviced_server.backends import open_device
 from deviced_server.executor import link_pb2
 from deviced_server.executor.port import Port
 from deviced_server.executor.process import die_with_parent, yield_to_requests
@@ -19,7 +21,11 @@ _SWITCH_SECONDS = 0.0005
 def serve(port: Port) -> None:
     _, call_id, _, message, _ = port.read_frame()
     opening = link_pb2.Call.FromString(message).open
-    driver = open_device(opening.device)
+    try:
+        driver = open_device(opening.device)
+        driver.start(partial(_give_up, port))
+    except Exception as exception:
+        _give_up(port, repr(exception))
 
     from deviced_server.executor.service import Service  # Loads NumPy, so only now.
 
@@ -34,6 +40,12 @@ def serve(port: Port) -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     service.serve()
+
+
+def _give_up(port: Port, cause: str) -> NoReturn:
+    """The device is of no more use to this process. The server reads the note."""
+    port.staging.note = f"on the error '{cause}' {port.staging.note}"
+    os._exit(1)
 
 
 if __name__ == "__main__":

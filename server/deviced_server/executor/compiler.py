@@ -1,7 +1,7 @@
 """Takes a graph all the way to machine code."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deviced.common.graph import Graph
 from deviced.v1 import device_pb2, fusion_pb2, primitive_pb2
@@ -16,8 +16,7 @@ from deviced_server.fusion.simplify import simplify
 
 class Compiled(NamedTuple):
     program: Program
-    code: bytes
-    nests: int
+    code: Any  # The driver's.
     explanation: bytes  # An ExplainResponse, if one was asked for.
 
 
@@ -29,7 +28,7 @@ def compile_graph(
 ) -> Compiled:
     graph, model = Graph.from_proto(descriptor), CostModel(device.description)
     began = time.perf_counter()
-    planned = plan(simplify(graph, model.staging), model)
+    planned = plan(simplify(graph, model), model)
     planning_seconds = time.perf_counter() - began
     program, nests = schedule(graph, planned, model)
     explanation = fusion_pb2.ExplainResponse()
@@ -37,5 +36,4 @@ def compile_graph(
         explanation = report.explain(graph, planned, model)
         explanation.planning_seconds = planning_seconds
         explanation.workspace_bytes = program.workspace.nbytes + program.scratch_bytes
-    code = driver.generate(nests) if nests else b""
-    return Compiled(program, code, len(nests), explanation.SerializeToString())
+    return Compiled(program, driver.generate(program, nests), explanation.SerializeToString())

@@ -49,7 +49,8 @@ class DiskCache:
         if len(stored) > self._capacity * _AFTER_A_SWEEP:
             return
         try:
-            self._directory.mkdir(0o700, exist_ok=True)
+            for each in (self._directory.parent, self._directory):
+                each.mkdir(0o700, exist_ok=True)
             with self._lock:
                 if len(stored) > self._room:
                     self._sweep(len(stored))

@@ -1,6 +1,7 @@
 """A compiled graph, loaded, and one launch of it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from deviced_server.executor.compiler import Compiled
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.work import Array, Launch
-from deviced_server.fusion.program import Calculation, Generated, Program
+from deviced_server.fusion.numbers import TYPINGS
+from deviced_server.fusion.program import Calculation, Program
 
 Steps = Sequence[tuple[Callable[[Slots], None], tuple[int, ...]]]  # With the slots that each frees.
 
@@ -25,21 +27,24 @@ _BYTES_PER_STEP = 2048
 
 
 class LoadedGraph(Primitive):
-    def __init__(self, compiled: Compiled, driver: Driver) -> None:
-        self.program = program = compiled.program
-        code = driver.load(compiled.code, compiled.nests)
+    def __init__(self, compiled: Compiled, driver: Driver, name: str = "the graph") -> None:
+        constants = (
+            driver.resident(x) if isinstance(x, np.ndarray) else x
+            for x in compiled.program.constants
+        )
+        self.program = program = dataclasses.replace(compiled.program, constants=tuple(constants))
+        functions, code_bytes = driver.load(program, compiled.code)
         self.steps: Steps = [
-            (code.generated(work) if isinstance(work, Generated) else code.call(work), frees)
-            for work, frees in program.steps
+            (x, step.frees) for x, step in zip(functions, program.steps, strict=True)
         ]
         # It does not refer to this object, so that no cycle delays the freeing of the code.
         compute = partial(run_steps, program.prologue, self.steps)
         scratch_bytes = program.workspace.nbytes + program.scratch_bytes
-        is_tiny = program.predicted_seconds < _TINY_SECONDS
+        is_tiny = driver.is_host and program.predicted_seconds < _TINY_SECONDS
         kernel = Kernel(program.results, compute, Placement.OUT, scratch_bytes, is_tiny)
-        super().__init__("the graph", program.operands, kernel)
+        super().__init__(name, program.operands, kernel)
         self.new_launch = partial(GraphLaunch, program)
-        self.size_bytes += _CODE_BYTES + len(compiled.code)
+        self.size_bytes += _CODE_BYTES + code_bytes
         self.size_bytes += _BYTES_PER_STEP * (len(program.prologue) + len(program.steps))
         self.size_bytes += sum(getattr(each, "nbytes", 0) for each in program.constants)
 
@@ -86,7 +91,7 @@ class GraphLaunch(Launch):
 def run_steps(prologue: Sequence[Calculation], steps: Steps, slots: Slots) -> None:
     for operator, kind, operands, result in prologue:
         if isinstance(kind, Spec):
-            slots[result] = np.array(slots[operands[0]], kind.dtype)
+            slots[result] = TYPINGS[operator](slots[operands[0]], kind.dtype)
         else:
             slots[result] = arithmetic.evaluate(operator, kind, *map(slots.__getitem__, operands))
     for function, frees in steps:

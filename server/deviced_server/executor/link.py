@@ -19,7 +19,7 @@ from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Call, Open, Reply
 from deviced_server.executor.process import describe_exit, spawn_executor
 from deviced_server.executor.replies import OnReply, PendingReply
-from deviced_server.executor.staging import map_slots, new_staging
+from deviced_server.executor.staging import Staging, new_staging
 
 _OPENING_SECONDS = 60
 
@@ -39,14 +39,17 @@ class Link(asyncio.Protocol):
     _memfds: socket.socket
 
     def __init__(
-        self, device: str, process: subprocess.Popen[bytes], slots: list[memoryview]
+        self, device: str, is_sandbox: bool, process: subprocess.Popen[bytes], staging: Staging
     ) -> None:
-        self.chunks = ChunkMover(self, slots)
+        self.chunks = ChunkMover(self, staging.slots)
+        self._staging = staging
         self.pid = process.pid
         self.loss: error_pb2.Error | None = None
+        self.was_closed = False
         self.on_news: Callable[[int, Reply], None] = lambda client, news: None
         self.on_loss: Callable[[error_pb2.Error], None] = lambda loss: None
         self._device = device
+        self._kind = "sandbox" if is_sandbox else "executor"
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
@@ -67,9 +70,9 @@ class Link(asyncio.Protocol):
             with contextlib.ExitStack() as unused:
                 pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(3)]
                 unused.callback(os.close, staging := new_staging())
-                slots = map_slots(staging)
+                mapped = Staging(staging)
                 process = spawn_executor(staging, *(theirs.fileno() for _, theirs in pairs))
-                link = cls(device.name, process, slots)
+                link = cls(device.name, opening.sandbox, process, mapped)
                 calls, replies, link._memfds = (
                     socket.socket(fileno=ours.detach()) for ours, _ in pairs
                 )
@@ -105,6 +108,7 @@ class Link(asyncio.Protocol):
             raise Error.from_proto(self.loss)
 
     async def close(self, cause: str) -> None:
+        self.was_closed = True
         self._lose(cause)
         await self._reaped.wait()
 
@@ -143,7 +147,7 @@ class Link(asyncio.Protocol):
         if self.loss is None:
             self._process.kill()
             self.loss = DeviceLost(
-                f"the executor of {self._device} (pid {self.pid}) {cause}; "
+                f"the {self._kind} of {self._device} (pid {self.pid}) {cause}; "
                 "get_or_create_executor opens a new one",
                 device=self._device,
             ).to_proto()
@@ -193,6 +197,6 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         # The socket closes last of all when a process ends, so this wait is brief.
         self._process.kill()
-        self._lose(describe_exit(self._process.wait()))
+        self._lose(f"{describe_exit(self._process.wait())} {self._staging.note}".strip())
         self._memfds.close()
         self._reaped.set()

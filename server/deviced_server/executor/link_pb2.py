@@ -28,11 +28,12 @@ from deviced.v1 import error_pb2 as deviced_dot_v1_dot_error__pb2
 from deviced.v1 import event_pb2 as deviced_dot_v1_dot_event__pb2
 from deviced.v1 import executor_pb2 as deviced_dot_v1_dot_executor__pb2
 from deviced.v1 import fusion_pb2 as deviced_dot_v1_dot_fusion__pb2
+from deviced.v1 import primitive_pb2 as deviced_dot_v1_dot_primitive__pb2
 from deviced.v1 import queue_pb2 as deviced_dot_v1_dot_queue__pb2
 from deviced.v1 import stream_pb2 as deviced_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x17\x64\x65viced/v1/fusion.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\xe2\x08\n\x04\x43\x61ll\x12-\n\x04open\x18\x01 \x01(\x0b\x32\x1d.deviced_server.executor.OpenH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x35\n\x0bwrite_chunk\x18\x08 \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x34\n\nread_chunk\x18\n \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x12\x33\n\x07\x65xplain\x18\x14 \x01(\x0b\x32 .deviced_server.executor.ExplainH\x00\x12<\n\x0cnew_analyses\x18\x15 \x01(\x0b\x32$.deviced_server.executor.NewAnalysesH\x00\x12<\n\x0cget_analysis\x18\x16 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x43\n\x13invalidate_analysis\x18\x17 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x18\n\x0e\x63lear_analyses\x18\x18 \x01(\x04H\x00\x12\x1c\n\x12get_analyses_stats\x18\x19 \x01(\x04H\x00\x42\x06\n\x04kind\"X\n\x04Open\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x17\n\x0f\x63\x61\x63he_directory\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x04\")\n\x07\x45xplain\x12\r\n\x05graph\x18\x01 \x01(\x0c\x12\x0f\n\x07measure\x18\x02 \x01(\x08\">\n\x0bNewAnalyses\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\r\n\x05graph\x18\x02 \x01(\x0c\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\"3\n\x0b\x41nalysisKey\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x14\n\x0cinstructions\x18\x02 \x03(\r\"2\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"@\n\x05\x43hunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\xb4\x04\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x12\x32\n\x0b\x65xplanation\x18\x0b \x01(\x0b\x32\x1b.deviced.v1.ExplainResponseH\x00\x12.\n\x08\x61nalysis\x18\x0c \x01(\x0b\x32\x1a.deviced.v1.FusionAnalysisH\x00\x12\x39\n\x0e\x61nalyses_stats\x18\r \x01(\x0b\x32\x1f.deviced.v1.FusionAnalysesStatsH\x00\x42\x06\n\x04kind\"V\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tfrom_disk\x18\x03 \x01(\x08\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xc3\x01\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"@\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x17\x64\x65viced/v1/fusion.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\xe2\x08\n\x04\x43\x61ll\x12-\n\x04open\x18\x01 \x01(\x0b\x32\x1d.deviced_server.executor.OpenH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x35\n\x0bwrite_chunk\x18\x08 \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x34\n\nread_chunk\x18\n \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x12\x33\n\x07\x65xplain\x18\x14 \x01(\x0b\x32 .deviced_server.executor.ExplainH\x00\x12<\n\x0cnew_analyses\x18\x15 \x01(\x0b\x32$.deviced_server.executor.NewAnalysesH\x00\x12<\n\x0cget_analysis\x18\x16 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x43\n\x13invalidate_analysis\x18\x17 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x18\n\x0e\x63lear_analyses\x18\x18 \x01(\x04H\x00\x12\x1c\n\x12get_analyses_stats\x18\x19 \x01(\x04H\x00\x42\x06\n\x04kind\"i\n\x04Open\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x17\n\x0f\x63\x61\x63he_directory\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07sandbox\x18\x04 \x01(\x08\")\n\x07\x45xplain\x12\r\n\x05graph\x18\x01 \x01(\x0c\x12\x0f\n\x07measure\x18\x02 \x01(\x08\">\n\x0bNewAnalyses\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\r\n\x05graph\x18\x02 \x01(\x0c\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\"3\n\x0b\x41nalysisKey\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x14\n\x0cinstructions\x18\x02 \x03(\r\"2\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"@\n\x05\x43hunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\xb4\x04\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x12\x32\n\x0b\x65xplanation\x18\x0b \x01(\x0b\x32\x1b.deviced.v1.ExplainResponseH\x00\x12.\n\x08\x61nalysis\x18\x0c \x01(\x0b\x32\x1a.deviced.v1.FusionAnalysisH\x00\x12\x39\n\x0e\x61nalyses_stats\x18\r \x01(\x0b\x32\x1f.deviced.v1.FusionAnalysesStatsH\x00\x42\x06\n\x04kind\"\x87\x01\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tfrom_disk\x18\x03 \x01(\x08\x12/\n\nparameters\x18\x04 \x03(\x0b\x32\x1b.deviced.v1.KernelParameter\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xc3\x01\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"@\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,40 +42,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATS_CLIENTSENTRY']._loaded_options = None
   _globals['_STATS_CLIENTSENTRY']._serialized_options = b'8\001'
-  _globals['_CALL']._serialized_start=262
-  _globals['_CALL']._serialized_end=1384
-  _globals['_OPEN']._serialized_start=1386
-  _globals['_OPEN']._serialized_end=1474
-  _globals['_EXPLAIN']._serialized_start=1476
-  _globals['_EXPLAIN']._serialized_end=1517
-  _globals['_NEWANALYSES']._serialized_start=1519
-  _globals['_NEWANALYSES']._serialized_end=1581
-  _globals['_ANALYSISKEY']._serialized_start=1583
-  _globals['_ANALYSISKEY']._serialized_end=1634
-  _globals['_BUILD']._serialized_start=1636
-  _globals['_BUILD']._serialized_end=1686
-  _globals['_LOAN']._serialized_start=1688
-  _globals['_LOAN']._serialized_end=1730
-  _globals['_NEWREGION']._serialized_start=1732
-  _globals['_NEWREGION']._serialized_end=1779
-  _globals['_PINNEDFAILURE']._serialized_start=1781
-  _globals['_PINNEDFAILURE']._serialized_end=1843
-  _globals['_BINDING']._serialized_start=1845
-  _globals['_BINDING']._serialized_end=1883
-  _globals['_ENDUPLOAD']._serialized_start=1885
-  _globals['_ENDUPLOAD']._serialized_end=1943
-  _globals['_CHUNK']._serialized_start=1945
-  _globals['_CHUNK']._serialized_end=2009
-  _globals['_REPLY']._serialized_start=2012
-  _globals['_REPLY']._serialized_end=2576
-  _globals['_BUILT']._serialized_start=2578
-  _globals['_BUILT']._serialized_end=2664
-  _globals['_ARRAYINFO']._serialized_start=2666
-  _globals['_ARRAYINFO']._serialized_end=2760
-  _globals['_STATS']._serialized_start=2763
-  _globals['_STATS']._serialized_end=2958
-  _globals['_STATS_CLIENTSENTRY']._serialized_start=2877
-  _globals['_STATS_CLIENTSENTRY']._serialized_end=2958
-  _globals['_HOLDINGS']._serialized_start=2960
-  _globals['_HOLDINGS']._serialized_end=3024
+  _globals['_CALL']._serialized_start=290
+  _globals['_CALL']._serialized_end=1412
+  _globals['_OPEN']._serialized_start=1414
+  _globals['_OPEN']._serialized_end=1519
+  _globals['_EXPLAIN']._serialized_start=1521
+  _globals['_EXPLAIN']._serialized_end=1562
+  _globals['_NEWANALYSES']._serialized_start=1564
+  _globals['_NEWANALYSES']._serialized_end=1626
+  _globals['_ANALYSISKEY']._serialized_start=1628
+  _globals['_ANALYSISKEY']._serialized_end=1679
+  _globals['_BUILD']._serialized_start=1681
+  _globals['_BUILD']._serialized_end=1731
+  _globals['_LOAN']._serialized_start=1733
+  _globals['_LOAN']._serialized_end=1775
+  _globals['_NEWREGION']._serialized_start=1777
+  _globals['_NEWREGION']._serialized_end=1824
+  _globals['_PINNEDFAILURE']._serialized_start=1826
+  _globals['_PINNEDFAILURE']._serialized_end=1888
+  _globals['_BINDING']._serialized_start=1890
+  _globals['_BINDING']._serialized_end=1928
+  _globals['_ENDUPLOAD']._serialized_start=1930
+  _globals['_ENDUPLOAD']._serialized_end=1988
+  _globals['_CHUNK']._serialized_start=1990
+  _globals['_CHUNK']._serialized_end=2054
+  _globals['_REPLY']._serialized_start=2057
+  _globals['_REPLY']._serialized_end=2621
+  _globals['_BUILT']._serialized_start=2624
+  _globals['_BUILT']._serialized_end=2759
+  _globals['_ARRAYINFO']._serialized_start=2761
+  _globals['_ARRAYINFO']._serialized_end=2855
+  _globals['_STATS']._serialized_start=2858
+  _globals['_STATS']._serialized_end=3053
+  _globals['_STATS_CLIENTSENTRY']._serialized_start=2972
+  _globals['_STATS_CLIENTSENTRY']._serialized_end=3053
+  _globals['_HOLDINGS']._serialized_start=3055
+  _globals['_HOLDINGS']._serialized_end=3119
 # @@protoc_insertion_point(module_scope)

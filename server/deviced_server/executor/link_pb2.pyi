@@ -12,6 +12,7 @@ from deviced.v1 import error_pb2 as _error_pb2
 from deviced.v1 import event_pb2 as _event_pb2
 from deviced.v1 import executor_pb2 as _executor_pb2
 from deviced.v1 import fusion_pb2 as _fusion_pb2
+from deviced.v1 import primitive_pb2 as _primitive_pb2
 from deviced.v1 import queue_pb2 as _queue_pb2
 from deviced.v1 import stream_pb2 as _stream_pb2
 from google.protobuf import descriptor as _descriptor
@@ -169,8 +170,10 @@ class Open(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     CACHE_DIRECTORY_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     cache_directory: _builtins.bytes
     cache_bytes: _builtins.int
+    sandbox: _builtins.bool
     @_builtins.property
     def device(self) -> _device_pb2.Device: ...
     def __init__(
@@ -179,10 +182,11 @@ class Open(_message.Message):
         device: _device_pb2.Device | None = ...,
         cache_directory: _builtins.bytes = ...,
         cache_bytes: _builtins.int = ...,
+        sandbox: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "cache_directory", b"cache_directory", "device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "cache_directory", b"cache_directory", "device", b"device", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
@@ -477,18 +481,22 @@ class Built(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     FROM_DISK_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
     from_disk: _builtins.bool
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_array_pb2.ArraySpec]: ...
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedCompositeFieldContainer[_primitive_pb2.KernelParameter]: ...
     def __init__(
         self,
         *,
         outputs: _abc.Iterable[_array_pb2.ArraySpec] | None = ...,
         size_bytes: _builtins.int = ...,
         from_disk: _builtins.bool = ...,
+        parameters: _abc.Iterable[_primitive_pb2.KernelParameter] | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "outputs", b"outputs", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "outputs", b"outputs", "parameters", b"parameters", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Built: _TypeAlias = Built  # noqa: Y015

@@ -1,16 +1,19 @@
 """Counts a device's memory against its limit, and reuses large blocks to save page faults."""
 
 import io
+import math
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from deviced.common.errors import ResourceExhausted
-from deviced.common.shared_memory import Bytes, lend, round_up
+from deviced.common.shared_memory import lend, round_up
+from deviced_server.backends.driver import Driver
+from deviced_server.backends.memory import Buffer, Data
 
-# Below this size, the C library's allocator reuses memory well enough.
+# Below this size, the C library's allocator reuses memory well enough. A card's does not.
 MIN_POOLED_BYTES = 128 << 10
+_SMALLEST_BLOCK = 512
 _SIZES_PER_DOUBLING = 16
 
 
@@ -21,13 +24,15 @@ class Allocation:
     nbytes: int
     released: "deque[_Released]"
 
-    block: Bytes | None = None
+    block: Data | None = None
     client_can_write = False
     sealed: io.FileIO | None = None  # The memfd that holds it, once it has been shared.
 
-    def memory(self) -> Bytes:
-        """Returns the block as an array that keeps this claim, and so the block, from ending."""
+    def memory(self) -> Data:
+        """Returns the block in a form that keeps this claim, and so the block, from ending."""
         assert self.block is not None
+        if isinstance(self.block, Buffer):
+            return Buffer(self.block.handle, self.block.nbytes, self.block.mover, self)
         return lend(self.block, lambda _: None, self)
 
     def __del__(self) -> None:
@@ -35,24 +40,25 @@ class Allocation:
         self.released.append((self.nbytes, self.block))
 
 
-_Released = tuple[int, Bytes | None]
+_Released = tuple[int, Data | None]
 
 
 class _Idle(NamedTuple):
     since: float
-    block: Bytes
+    block: Data
 
 
 class MemoryPool:
     """Not thread-safe: the scheduler's lock guards it."""
 
-    def __init__(self, device: str, limit: int, allocate: Callable[[int], Bytes]) -> None:
+    def __init__(self, device: str, limit: int, driver: Driver) -> None:
+        self.is_host = driver.is_host
         self.limit = limit
         self.in_use = 0
         self.peak = 0
         self.pooled = 0
         self._device = device
-        self._allocate = allocate
+        self._allocate = driver.allocate
         self._rounding = 0  # What blocks in use have beyond the bytes asked for.
         self._idle: dict[int, deque[_Idle]] = {}
         self._released: deque[_Released] = deque()
@@ -71,11 +77,11 @@ class MemoryPool:
     def take(self, nbytes: int) -> Allocation:
         """Claims a block of at least `nbytes`. It holds old data, so the caller must fill it."""
         self.collect()
-        size = round_up(nbytes, _SIZES_PER_DOUBLING)
+        size = round_up(max(nbytes, _SMALLEST_BLOCK), _SIZES_PER_DOUBLING)
         if size in self._idle:
             block = self._pop_idle(size, newest=True)
         else:
-            block = self._allocate(self._make_room(nbytes, size))
+            block = self._new_block(self._make_room(nbytes, size))
         allocation = self.claim(nbytes)
         allocation.block = block
         self._rounding += len(block) - nbytes
@@ -97,6 +103,13 @@ class MemoryPool:
             while size in self._idle and self._idle[size][0].since <= idle_since:
                 self._pop_idle(size, newest=False)
 
+    def _new_block(self, nbytes: int) -> Data:
+        try:
+            return self._allocate(nbytes)
+        except MemoryError:  # Other programs use the device too.
+            self.trim(math.inf)
+            return self._allocate(nbytes)
+
     def _make_room(self, needed: int, wanted: int) -> int:
         """Gives back idle blocks until `wanted` bytes fit, or `needed`; returns which did."""
         self.collect()
@@ -114,7 +127,7 @@ class MemoryPool:
             self._pop_idle(min(self._idle, key=lambda s: self._idle[s][0].since), newest=False)
         return size
 
-    def _pop_idle(self, size: int, *, newest: bool) -> Bytes:
+    def _pop_idle(self, size: int, *, newest: bool) -> Data:
         blocks = self._idle[size]
         _, block = blocks.pop() if newest else blocks.popleft()
         if not blocks:

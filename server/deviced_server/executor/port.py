@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Reply
-from deviced_server.executor.staging import map_slots
+from deviced_server.executor.staging import Staging
 
 
 class Caller(NamedTuple):
@@ -20,7 +20,7 @@ class Port:
     """One thread reads; any thread may reply. Raises EOFError once the server has gone."""
 
     def __init__(self, staging: int, calls: int, replies: int, memfds: int) -> None:
-        self.slots = map_slots(staging)
+        self.staging = Staging(staging)
         self._reader = io.BufferedReader(io.FileIO(calls), 1 << 16)
         self._socket = socket.socket(fileno=replies)
         self._memfds = socket.socket(fileno=memfds)

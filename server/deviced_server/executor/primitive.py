@@ -13,6 +13,7 @@ from deviced.v1 import primitive_pb2
 from deviced.v1.queue_pb2 import Run
 from deviced_server.backends.driver import Kernel
 from deviced_server.executor.handles import Handles
+from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Array, Launch
 
 # These cover its Python objects here and in the server.
@@ -21,8 +22,11 @@ _BYTES_PER_OPERAND = 512
 
 
 class Primitive:
+    parameters: Sequence[primitive_pb2.KernelParameter] = ()
+
     def __init__(self, name: str, operands: tuple[Operand, ...], kernel: Kernel) -> None:
         self.kernel = kernel
+        self.outputs = kernel.outputs
         self.new_launch: Callable[..., Launch] = Launch
         self.size_bytes = _FIXED_BYTES + _BYTES_PER_OPERAND * len(operands)
         self._name = name
@@ -31,7 +35,7 @@ class Primitive:
         self._scalar_slots = [slot for slot in enumerate(operands) if type(slot[1]) is not Spec]
         self._weight = COMMAND_WEIGHT + OPERAND_WEIGHT * len(operands)
 
-    def launch(self, run: Run, handles: Handles) -> Launch:
+    def launch(self, run: Run, handles: Handles, stream: Stream) -> Launch:
         """This runs for every op, so it keeps to plain loops and leaves diagnosis to a miss."""
         inputs, scalars = run.inputs[:], run.scalars
         arrays: list[Any] = []
@@ -51,7 +55,7 @@ class Primitive:
                 if type(arguments[position]) is not kind:
                     raise self._mismatch(arrays, scalars)
         results = []
-        for spec in self.kernel.outputs:
+        for spec in self.outputs:
             results.append(Array(spec))
         return self.new_launch(self.kernel, arrays, arguments, results, self._weight)
 

@@ -8,21 +8,32 @@ import sys
 import threading
 
 from deviced.common.errors import Unavailable
-from deviced.v1 import device_pb2
 
-_PROBE_SECONDS = 60
+_PROBE_SECONDS = 30
 _PR_SET_PDEATHSIG = 1
 _COMPUTE_NICENESS = 10
 
 
-def probe_devices(host_devices: int, host_memory: int) -> list[device_pb2.Device]:
-    """Returns this machine's devices under local names. A driver's crash costs only a child."""
-    command = _python("deviced_server.backends.probe", host_devices, host_memory)
+def probe(*question: object) -> bytes:
+    """Runs `backends.probe`. A driver's crash or hang costs only that child."""
+    command = _python("deviced_server.backends.probe", *question)
     try:
-        found = subprocess.check_output(command, env=_environment(), timeout=_PROBE_SECONDS)
-    except subprocess.SubprocessError as failure:
-        raise Unavailable(f"cannot discover this machine's devices: {failure}") from None
-    return list(device_pb2.ListDevicesResponse.FromString(found).devices)
+        done = subprocess.run(
+            command,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unavailable(
+            f"the probe did not end within {_PROBE_SECONDS} s", "PROBE_FAILED"
+        ) from None
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        message = f"the probe {describe_exit(done.returncode)}{last_line and f': {last_line}'}"
+        raise Unavailable(message, "PROBE_FAILED")
+    return done.stdout
 
 
 def spawn_executor(*descriptors: int) -> subprocess.Popen[bytes]:
@@ -57,6 +68,8 @@ def yield_to_requests(thread: int = 0) -> None:
 
 
 def describe_exit(status: int) -> str:
+    if status == -signal.SIGALRM:
+        return "ran out of time"
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"

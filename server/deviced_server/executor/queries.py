@@ -18,7 +18,8 @@ _NOTHING, _TIME, _BYTES, _BYTES_AND_SPEC = range(4)
 
 
 class Queries:
-    def __init__(self, port: Port, scheduler: Scheduler, copier: Copier) -> None:
+    def __init__(self, port: Port, scheduler: Scheduler, copier: Copier, is_host: bool) -> None:
+        self._is_host = is_host
         self._copier = copier
         self._port = port
         self._scheduler = scheduler
@@ -34,7 +35,8 @@ class Queries:
                 outcome, wanted = self._copier.read_into(region, array), _NOTHING
             case "read":
                 most = read.max_bytes
-                outcome = _readable(tenant, read.array, most)
+                array = _readable(tenant, read.array, most)
+                outcome = array if self._is_host else self._copier.fetch(array)
                 wanted = _BYTES if most else _BYTES_AND_SPEC
             case "sync":
                 outcome, wanted = _awaitable(tenant, query.sync), _TIME
@@ -83,6 +85,6 @@ def _fill(answer: Answer, outcome: Outcome, wanted: int, sequence: int) -> None:
     if isinstance(outcome, Event) and wanted == _TIME:
         answer.completed_ns = outcome.completed_ns
     elif isinstance(outcome, Array) and wanted != _TIME:
-        answer.data = outcome.data.tobytes()
+        answer.data = outcome.data.tobytes()  # type: ignore[union-attr]
         if wanted == _BYTES_AND_SPEC:
             answer.spec.CopyFrom(outcome.spec.to_proto())

@@ -9,7 +9,9 @@ import numpy as np
 from deviced.common.errors import Error
 from deviced.common.ops import Operand, Placement
 from deviced.common.ops.table import phantom
+from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
+from deviced_server.backends import memory
 from deviced_server.backends.driver import Driver, Kernel, Slots
 from deviced_server.executor.graphs import LoadedGraph, run_steps
 from deviced_server.executor.work import Array, Launch
@@ -18,6 +20,7 @@ _FEWEST_TURNS, _MOST_TURNS = 2, 5
 _ENOUGH_SECONDS = 1.0
 # Floats at which the common functions are defined. As integers they are 0, a valid index.
 _PATTERN = np.random.default_rng(0).uniform(0.1, 0.9, 4099)
+_PIECE = 1 << 18
 _NUMBERS = {float: 0.5, complex: 0.5j, int: 1, bool: True}
 
 
@@ -30,6 +33,7 @@ def rehearsal(graph: LoadedGraph, driver: Driver, seconds: dict[int, float]) -> 
         for number, step in enumerate(graph.steps):
             began = time.perf_counter()
             run_steps((), [step], slots)
+            driver.wait()
             took = time.perf_counter() - began
             seconds[number] = min(seconds.get(number, took), took)
 
@@ -56,11 +60,10 @@ def rehearsal(graph: LoadedGraph, driver: Driver, seconds: dict[int, float]) -> 
 def _stand_in(operand: Operand, driver: Driver) -> Any:
     if not isinstance(operand, Spec):
         return _NUMBERS.get(operand)
-    flat, pattern = (
-        driver.allocate(operand.nbytes).view(operand.dtype),
-        _PATTERN.astype(operand.dtype),
+    data, pattern = (
+        driver.allocate(operand.nbytes),
+        bytes_of(np.resize(_PATTERN, _PIECE).astype(operand.dtype)),
     )
-    rest = operand.size % len(pattern)
-    flat[:rest] = pattern[:rest]
-    flat[rest:].reshape(-1, len(pattern))[:] = pattern
-    return flat
+    for offset in range(0, operand.nbytes, len(pattern)):
+        memory.write(data, offset, pattern[: operand.nbytes - offset])
+    return data

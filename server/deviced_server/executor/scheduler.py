@@ -16,6 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from deviced.common.errors import ResourceExhausted
+from deviced_server.backends.driver import Driver
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Event, Failure, Launch, Outcome, Task, describe_failure
@@ -31,10 +32,11 @@ _POOL_IDLE_SECONDS = 2.0
 class Scheduler:
     """Call its methods inside `with scheduler:`. Work is handed to threads when that block ends."""
 
-    def __init__(self, pool: MemoryPool, threads: int, flush_replies: Callable[[], None]) -> None:
+    def __init__(self, pool: MemoryPool, driver: Driver, flush_replies: Callable[[], None]) -> None:
         self.busy: set[Stream] = set()
         self.last_progress = 0.0  # When a launch last ended, or a chunk moved.
         self._pool = pool
+        self._driver = driver
         self._flush_replies = flush_replies
         self._lock = threading.Lock()
         self._ready: list[tuple[int, int, int, Stream]] = []
@@ -50,7 +52,7 @@ class Scheduler:
         self._planned_period = threading.TIMEOUT_MAX
         self._chores_changed = threading.Event()
         threading.Thread(target=self._do_chores, name="chores", daemon=True).start()
-        for _ in range(threads):
+        for _ in range(driver.concurrency):
             threading.Thread(target=self._work, name="worker", daemon=True).start()
 
     def __enter__(self) -> None:
@@ -208,7 +210,7 @@ class Scheduler:
             if stream is None:
                 self._alarm.get()
             else:
-                error = _first_launch(stream).run()
+                error = _first_launch(stream).run(stream.device_queue)
 
     def _start_launch(self) -> Stream | None:
         while self._ready:
@@ -233,6 +235,7 @@ class Scheduler:
     def _take_memory(self, stream: Stream) -> bool:
         launch = _first_launch(stream)
         try:
+            stream.queue_on(self._driver)
             launch.take_memory(self._pool)
         except (ResourceExhausted, MemoryError) as shortage:
             if launch.kernel.bytes_needed <= self._pool.limit and self._may_wait_for_memory(stream):

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from deviced.common import limits
 from deviced.common.errors import ResourceExhausted
 from deviced.common.ops import Op
 from deviced.v1 import event_pb2, executor_pb2, primitive_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
+from deviced_server.backends import memory
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
+from deviced_server.executor.builds import Builds
 from deviced_server.executor.frames import ATTACHED_BATCH, PLAIN
-from deviced_server.executor.graph_service import GraphService
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.port import Caller, Port
@@ -39,11 +42,11 @@ class Service:
         self._port = port
         self._driver = driver
         self._description = device.description
-        self._pool = MemoryPool(device.name, device.memory_limit, driver.allocate)
-        self._scheduler = Scheduler(self._pool, driver.concurrency, port.flush)
+        self._pool = MemoryPool(device.name, device.memory_limit, driver)
+        self._scheduler = Scheduler(self._pool, driver, port.flush)
         self._copier = Copier(self._scheduler, self._pool)
-        self._queries = Queries(port, self._scheduler, self._copier)
-        self._graphs = GraphService(port, self._scheduler, self._pool, driver, opening)
+        self._queries = Queries(port, self._scheduler, self._copier, driver.is_host)
+        self._builds = Builds(port, self._scheduler, self._pool, driver, opening)
         self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
         self._tenants: dict[int, Tenant] = {}
         self._pins: dict[int, Any] = {}
@@ -93,7 +96,9 @@ class Service:
 
     def _tenant(self, client: int) -> Tenant:
         if client not in self._tenants:
-            self._tenants[client] = Tenant(client, self._scheduler, self._port)
+            self._tenants[client] = Tenant(
+                client, self._scheduler, self._port, self._driver.is_host
+            )
         return self._tenants[client]
 
     def _end_lease(self, caller: Caller, reason: Failure) -> None:
@@ -104,16 +109,21 @@ class Service:
 
     def _build(self, caller: Caller, build: pb.Build) -> Reply | None:
         descriptor = primitive_pb2.PrimitiveDescriptor.FromString(build.primitive_descriptor)
-        if descriptor.HasField("graph"):
-            self._graphs.build(caller, descriptor.graph, partial(self._keep, build.pin))
-            return None
-        op = Op.from_proto(descriptor)
-        return self._keep(build.pin, Primitive(op.name, op.operands, self._driver.compile(op)))
+        if descriptor.WhichOneof("kind") in ("op", None):
+            op = Op.from_proto(descriptor)
+            if kernel := self._driver.compile(op):
+                return self._keep(build.pin, Primitive(op.name, op.operands, kernel))
+        self._builds.build(caller, descriptor, partial(self._keep, build.pin))
+        return None
 
     def _keep(self, pin: int, primitive: Primitive) -> Reply:
         self._pins[pin] = primitive
-        outputs = [spec.to_proto() for spec in primitive.kernel.outputs]
-        return Reply(built=pb.Built(outputs=outputs, size_bytes=primitive.size_bytes))
+        outputs = [spec.to_proto() for spec in primitive.outputs]
+        return Reply(
+            built=pb.Built(
+                outputs=outputs, size_bytes=primitive.size_bytes, parameters=primitive.parameters
+            )
+        )
 
     def _pin_failure(self, caller: Caller, pinned: pb.PinnedFailure) -> None:
         self._pins[pinned.pin] = pinned.error
@@ -135,13 +145,13 @@ class Service:
         self._describe_when_done(caller, upload.staged)
 
     def _write_chunk(self, caller: Caller, chunk: pb.Chunk) -> Reply:
-        self._pins[chunk.pin].append(self._port.slots[chunk.slot][: chunk.size])
+        self._pins[chunk.pin].append(self._port.staging.slots[chunk.slot][: chunk.size])
         self._scheduler.last_progress = time.monotonic()
         return Reply()
 
     def _read_chunk(self, caller: Caller, chunk: pb.Chunk) -> Reply:
-        data = self._pins[chunk.pin].as_bytes()[chunk.offset :][: chunk.size]
-        self._port.slots[chunk.slot][: chunk.size] = data
+        slot = np.frombuffer(self._port.staging.slots[chunk.slot], np.uint8, chunk.size)
+        memory.read(self._pins[chunk.pin].data, chunk.offset, slot)
         self._scheduler.last_progress = time.monotonic()
         return Reply()
 
@@ -202,7 +212,9 @@ class Service:
     # Streams and events
 
     def _get_stream(self, caller: Caller, handle: int) -> Reply:
-        return self._describe_stream(self._tenant(caller.client).handles.find(handle, Stream))
+        stream = self._tenant(caller.client).handles.find(handle, Stream)
+        stream.queue_on(self._driver)
+        return self._describe_stream(stream)
 
     def _create_sub_stream(self, caller: Caller, loan: pb.Loan) -> Reply:
         return self._describe_stream(self._tenant(caller.client).lend(loan.stream, loan.sub_stream))
@@ -223,6 +235,7 @@ class Service:
             priority=stream.priority,
             error=stream.error,
             queued_commands=len(stream.queue),
+            platform_handle=stream.device_queue.handle if stream.device_queue else None,
             cuda_compute_capability=self._description.cuda_compute_capability,
             rocm_compute_capability=self._description.rocm_compute_capability,
         )
@@ -231,10 +244,10 @@ class Service:
     # Fusion
 
     def _explain(self, caller: Caller, wanted: pb.Explain) -> None:
-        self._graphs.explain(caller, self._tenant(caller.client), wanted)
+        self._builds.explain(caller, self._tenant(caller.client), wanted)
 
     def _new_analyses(self, caller: Caller, wanted: pb.NewAnalyses) -> None:
-        self._graphs.new_analyses(caller, self._tenant(caller.client), wanted)
+        self._builds.new_analyses(caller, self._tenant(caller.client), wanted)
 
     def _get_analysis(self, caller: Caller, key: pb.AnalysisKey) -> Reply:
         cache = self._tenant(caller.client).handles.analyses(key.handle)

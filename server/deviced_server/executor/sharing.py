@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deviced.common import shared_memory
-from deviced.common.errors import InvalidArgument
+from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.ops import Placement
-from deviced.common.shared_memory import Bytes, Mapping, lend
+from deviced.common.shared_memory import Bytes, Mapping, bytes_of
 from deviced.common.spec import Spec
+from deviced_server.backends import memory
 from deviced_server.backends.driver import Kernel
+from deviced_server.backends.memory import Buffer
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.scheduler import Scheduler
 from deviced_server.executor.work import Array, Event, Failure, Launch, Outcome, describe_failure
@@ -47,12 +48,12 @@ class Adoption(Launch):
 
     __slots__ = ()
 
-    def __init__(self, region: Region, spec: Spec, on_release: Callable[[], None]) -> None:
-        data = lend(region.span(spec), on_release).view(spec.dtype).reshape(spec.shape)
+    def __init__(self, memory: Bytes, spec: Spec) -> None:
+        data = memory.view(spec.dtype).reshape(spec.shape)
         claim_only = Kernel((spec,), lambda: None, Placement.FRESH, is_tiny=True)
         super().__init__(claim_only, (), (data,), (Array(spec),))
 
-    def run(self) -> None:
+    def run(self, queue: object = None) -> None:
         (array,) = self.results
         array.data = self.arguments[0]
         array.allocation.client_can_write = True
@@ -68,14 +69,27 @@ class Copier:
         self._scheduler = scheduler
         self._pool = pool
         self._threads = ThreadPoolExecutor(_COPY_THREADS, "copier")
-        self._sealing: dict[Array, Event] = {}
+        self._sealing: dict[Array, Outcome] = {}
 
     def read_into(self, region: Region, array: Array) -> Outcome:
         span = region.span(array.spec)
-        return self._once_complete(array, partial(_copy, into=span), lambda _: None)
+        return self._once_complete(array, lambda data: memory.read(data, 0, span), lambda _: None)
+
+    def fetch(self, array: Array) -> Array:
+        """Returns a copy, in this process, of a small array on an accelerator."""
+        copy = Array(array.spec)
+        copy.data = data = np.empty(array.spec.shape, array.spec.dtype)
+        self._once_complete(
+            array, lambda source: memory.read(source, 0, bytes_of(data)), lambda _: None, copy
+        )
+        return copy
 
     def seal(self, array: Array) -> Outcome:
         """Moves a complete array, for all who hold it, into a memfd that nobody can write."""
+        if isinstance(array.data, Buffer):
+            raise Unimplemented(
+                "only the host's arrays have views; use get and download", "UNSUPPORTED"
+            )
         if array.allocation.sealed is not None:
             return array
 
@@ -90,10 +104,14 @@ class Copier:
         return self._sealing[array]
 
     def _once_complete(
-        self, array: Array, copy: Callable[[NDArray[Any]], Any], then: Callable[[Any], None]
-    ) -> Event:
+        self,
+        array: Array,
+        copy: Callable[[Any], Any],
+        then: Callable[[Any], None],
+        outcome: Outcome | None = None,
+    ) -> Outcome:
         """Calls `copy` on a thread, and `then` with its result under the lock."""
-        done, pending = Event(), [array]
+        done, pending = outcome or Event(), [array]
 
         def work() -> None:
             error: Failure | None = None
@@ -123,15 +141,11 @@ def new_memfd(size: int) -> io.FileIO:
     return memfd
 
 
-def _copy(data: NDArray[Any], into: Bytes) -> None:
-    shared_memory.copy(into[: data.nbytes], shared_memory.bytes_of(data))
-
-
 def _sealed_copy(data: NDArray[Any]) -> tuple[io.FileIO, NDArray[Any]]:
     memfd = new_memfd(data.nbytes)
     writing = Mapping(memfd.fileno(), writable=True)
     writing.use_huge_pages()
-    _copy(data, writing.as_bytes())
+    memory.read(data, 0, writing.as_bytes()[: data.nbytes])
     del writing  # The kernel grants this seal only while no writable mapping exists.
     fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, _FIXED_SIZE | fcntl.F_SEAL_WRITE)
     reading = Mapping(memfd.fileno(), writable=False).as_bytes()

@@ -6,6 +6,8 @@ from collections import deque
 from typing import Protocol
 
 from deviced.common import limits
+from deviced.v1.queue_pb2 import Notice
+from deviced_server.backends.driver import Driver, Queue
 from deviced_server.executor.work import Failure, Task
 
 _birth_order = itertools.count()
@@ -17,6 +19,8 @@ class Owner(Protocol):
     def add_backlog(self, weight: int) -> None: ...
 
     def report_failure(self, stream: int, error: Failure) -> None: ...
+
+    def notify(self, notice: Notice) -> None: ...
 
 
 class Stream:
@@ -31,10 +35,16 @@ class Stream:
         self.queue: deque[Task] = deque()
         self.turn = 0  # Its place among ready streams of its priority.
         self.starved_since: float | None = None
+        self.device_queue: Queue | None = None  # Made for its first command on an accelerator.
         self.lender: Stream | None = None
         self.lent: set[Stream] = set()
         self._free: list[Stream] = []
         self._birth = next(_birth_order)
+
+    def queue_on(self, driver: Driver) -> Queue | None:
+        if not driver.is_host and (queue := self.device_queue or driver.new_queue(self.priority)):
+            self.device_queue, queue.name = queue, self.name
+        return self.device_queue
 
     def lend(self, handle: int) -> "Stream":
         """Lends the oldest free sub-stream that is drained and healthy, or a new one."""

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument, NotFound, ResourceExhausted
+from deviced.common.shared_memory import lend
 from deviced.common.spec import Spec
 from deviced.v1 import queue_pb2
 from deviced_server.executor import link_pb2
@@ -16,7 +16,7 @@ from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.scheduler import Scheduler
 from deviced_server.executor.sharing import Adoption, Region
 from deviced_server.executor.stream import Stream
-from deviced_server.executor.uploads import ChunkedUpload, inline_upload
+from deviced_server.executor.uploads import ChunkedUpload, copying_upload, inline_upload
 from deviced_server.executor.work import Array, Event, Failure, Marker, describe_failure
 
 _WORK = ("run", "upload", "record", "wait")
@@ -25,12 +25,13 @@ _WORK = ("run", "upload", "record", "wait")
 class Tenant:
     """Every method needs the scheduler's lock."""
 
-    def __init__(self, client: int, scheduler: Scheduler, port: Port) -> None:
+    def __init__(self, client: int, scheduler: Scheduler, port: Port, is_host: bool) -> None:
         self.handles = Handles()
         self.stream_count = 0
         self._client = client
         self._scheduler = scheduler
         self._port = port
+        self._is_host = is_host
         # Apart from the handles, because an array may be freed before its bytes have come.
         self._declared_uploads: dict[int, ChunkedUpload] = {}
         self._backlog = 0
@@ -118,7 +119,7 @@ class Tenant:
             raise InvalidArgument(message, "BAD_COMMAND")
         if not isinstance(primitive := primitives[index], Primitive):
             raise Error.from_proto(primitive)
-        launch = primitive.launch(run, handles)
+        launch = primitive.launch(run, handles, stream)
         outputs = run.outputs[:]
         if len(outputs) == 1 == len(launch.results):
             handles.add(outputs[0], launch.results[0])
@@ -160,7 +161,7 @@ class Tenant:
     def _upload(self, stream: Stream, upload: queue_pb2.Upload) -> None:
         self.handles.check_new(upload.array)
         if not upload.chunked and not upload.region:
-            launch = inline_upload(upload.spec, upload.data)
+            launch = inline_upload(upload.spec, upload.data, self._is_host)
         elif upload.data or (upload.chunked and upload.region):
             raise InvalidArgument("an upload has one of data, chunked and region", "BAD_COMMAND")
         elif upload.region:
@@ -168,7 +169,9 @@ class Tenant:
                 region_release=queue_pb2.RegionRelease(region=upload.region)
             )
             region = self.handles.find(upload.region, Region)
-            launch = Adoption(region, Spec.from_proto(upload.spec), partial(self.notify, released))
+            spec = Spec.from_proto(upload.spec)
+            lent = lend(region.span(spec), self.notify, released)
+            launch = Adoption(lent, spec) if self._is_host else copying_upload(lent, spec)
         elif upload.array in self._declared_uploads:
             raise InvalidArgument(f"array {upload.array} awaits its bytes already", "BAD_COMMAND")
         else:

@@ -1,36 +1,42 @@
 """Turns a client's bytes into arrays."""
 
 import functools
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Placement
+from deviced.common.shared_memory import Bytes
 from deviced.common.spec import Spec
 from deviced.v1 import array_pb2
+from deviced_server.backends import memory
 from deviced_server.backends.driver import Kernel
 from deviced_server.executor.memory import MIN_POOLED_BYTES
-from deviced_server.executor.work import Array, Event, Failure, Launch
+from deviced_server.executor.work import Array, Event, Failure, Launch, describe_failure
 
 
-def inline_upload(spec: array_pb2.ArraySpec, data: bytes) -> Launch:
-    kernel = _copier(spec.SerializeToString())
+def inline_upload(spec: array_pb2.ArraySpec, data: bytes, is_host: bool) -> Launch:
+    kernel = _copier(spec.SerializeToString(), is_host)
     (result,) = kernel.outputs
     result.check_byte_count(len(data))
-    return Launch(kernel, (), (data,), (Array(result),), COMMAND_WEIGHT + len(data))
+    source = np.frombuffer(data, np.uint8)
+    return Launch(kernel, (), (source,), (Array(result),), COMMAND_WEIGHT + len(data))
+
+
+def copying_upload(source: Bytes, spec: Spec) -> Launch:
+    return Launch(Kernel((spec,), _copy, Placement.OUT), (), (source,), (Array(spec),))
 
 
 @functools.lru_cache(1024)
-def _copier(encoded_spec: bytes) -> Kernel:
+def _copier(encoded_spec: bytes, is_host: bool) -> Kernel:
     spec = Spec.from_proto(array_pb2.ArraySpec.FromString(encoded_spec))
+    is_tiny = is_host and spec.nbytes <= 2 * MIN_POOLED_BYTES
+    return Kernel((spec,), _copy, Placement.OUT, is_tiny=is_tiny)
 
-    def copy(data: bytes, out: NDArray[Any]) -> None:
-        out[...] = np.ndarray(spec.shape, spec.dtype, data)
 
-    return Kernel((spec,), copy, Placement.OUT, is_tiny=spec.nbytes <= 2 * MIN_POOLED_BYTES)
+def _copy(source: Bytes, out: memory.Data) -> None:
+    memory.write(out, 0, source)
 
 
 class ChunkedUpload:
@@ -47,6 +53,7 @@ class ChunkedUpload:
         blank = Kernel((spec,), lambda out: None, Placement.OUT, is_tiny=True)
         self.reservation = Launch(blank, (), (), (self.staged,))
         self._received = 0
+        self._failure: Failure | None = None
 
     def delivery(self) -> Launch:
         spec = self.arrived.spec
@@ -57,12 +64,15 @@ class ChunkedUpload:
         """Bytes past the end go nowhere, and fail in `close`."""
         start, self._received = self._received, self._received + len(data)
         if self._received <= self.staged.spec.nbytes:
-            self.staged.as_bytes()[start : self._received] = data
+            try:
+                memory.write(self.staged.data, start, np.frombuffer(data, np.uint8))
+            except MemoryError as shortage:  # OpenCL may allocate only now.
+                self._failure = describe_failure(shortage)
 
     def close(self) -> Failure | None:
         """Hands the bytes to `arrived`, only if they have covered the block's old contents."""
-        if self.staged.error is not None:
-            return self.staged.error
+        if failure := self.staged.error or self._failure:
+            return failure
         try:
             self.staged.spec.check_byte_count(self._received)
             if not self.staged.done:

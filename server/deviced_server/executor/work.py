@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deviced.common.errors import Error, InvalidArgument, ResourceExhausted
 from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Placement
-from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
 from deviced.v1 import error_pb2
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Kernel, Queue
+from deviced_server.backends.memory import Buffer, Data
 from deviced_server.executor.memory import MIN_POOLED_BYTES, Allocation, MemoryPool
 
 # Errors are kept in this form: an exception's traceback would keep arrays alive.
@@ -45,7 +44,7 @@ class Array(Outcome):
     __slots__ = ("allocation", "data", "spec")
 
     allocation: Allocation
-    data: NDArray[Any]
+    data: Data
 
     def __init__(self, spec: Spec) -> None:
         self.done = False
@@ -56,15 +55,23 @@ class Array(Outcome):
     def allocate(self, pool: MemoryPool) -> None:
         """Takes memory that holds old data, which its producer must cover."""
         shape, dtype, nbytes = self.spec
-        if nbytes < MIN_POOLED_BYTES:
+        if nbytes < MIN_POOLED_BYTES and pool.is_host:
             self.allocation = pool.claim(nbytes)
             self.data = np.empty(shape, dtype)
         else:
             self.allocation = pool.take(nbytes)
-            self.data = np.ndarray(shape, dtype, self.allocation.memory())
+            block = self.allocation.memory()
+            self.data = block if isinstance(block, Buffer) else np.ndarray(shape, dtype, block)
 
-    def as_bytes(self) -> memoryview:
-        return bytes_of(self.data).data
+    def drop_memory(self) -> None:
+        for name in ("data", "allocation"):
+            if hasattr(self, name):
+                delattr(self, name)
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.data, Buffer)
+        return self.data
 
 
 class Marker:
@@ -119,19 +126,22 @@ class Launch:
                 result.allocation = pool.claim(result.spec.nbytes)
 
     def drop_memory(self) -> None:
-        for holder, name in [(self, "_scratch")] + [
-            (result, name) for result in self.results for name in ("data", "allocation")
-        ]:
-            if hasattr(holder, name):
-                delattr(holder, name)
+        if hasattr(self, "_scratch"):
+            del self._scratch
+        for result in self.results:
+            result.drop_memory()
 
-    def run(self) -> Failure | None:
+    def run(self, queue: Queue | None = None) -> Failure | None:
         """Computes the results. It needs no lock, as nothing else sees them until they are done."""
         arguments = []
         for each in self.arguments:
             arguments.append(each.data if type(each) is Array else each)
         try:
-            self._compute(arguments)
+            if queue is None:
+                self._compute(arguments)
+            else:
+                with queue:
+                    self._compute(arguments)
         except (ValueError, OverflowError) as misfit:
             return InvalidArgument(f"an op refused its operands: {misfit}", "BAD_OP").to_proto()
         except Exception as exception:
@@ -157,7 +167,7 @@ def describe_failure(exception: Exception) -> Failure:
     if isinstance(exception, Error):
         return exception.to_proto()
     if isinstance(exception, MemoryError | OSError):
-        message = f"the machine has run out of memory or descriptors: {exception}"
+        message = f"the machine or the device has run out of memory or descriptors: {exception}"
         return ResourceExhausted(message, "OUT_OF_MEMORY").to_proto()
     logging.error("unexpected failure", exc_info=exception)
     return Error(f"the executor failed: {exception!r}").to_proto()

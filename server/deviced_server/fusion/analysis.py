@@ -13,15 +13,18 @@ from deviced.common.spec import Shape, Spec
 from deviced.v1 import fusion_pb2 as pb
 from deviced_server.fusion import indices, scalar_ops
 from deviced_server.fusion.indices import Index
-from deviced_server.fusion.nodes import Kind, Node
+from deviced_server.fusion.nodes import Kind, Node, memory_of
 
 # These keep a kernel quick to compile, and planning linear in the graph's size.
 MAX_CODE_SIZE = 600
 MAX_VALUES = 128
 MAX_ARRAYS = 32
 MAX_ROOTS = 8
+# A sum of many matmuls must not wait for them all.
+MAX_LARGE_RESULTS, LARGE_BYTES = 3, 1 << 20
 # A transposition is worth tiling when both of its axes are this long.
 MIN_TILE = 16
+_LANES = 8
 
 
 class Analysis:
@@ -37,7 +40,7 @@ class Analysis:
         self.widest = 1  # The bytes of the widest element that it computes.
         self.kind = pb.EMITTER_KIND_LIBRARY
         self.bytes_read = self.bytes_written = 0
-        self.flops = 0.0
+        self.flops = self.work = 0.0
         self.accesses = 0  # The elements loaded and stored, each time counted.
         self._visited: set[tuple[Node, Index]] = set()
         self._costs: dict[int, float] = {}  # By the axes on which the values depend.
@@ -91,7 +94,7 @@ class Analysis:
             for index in read:
                 strides = indices.flatten(index, node.spec.shape)[1]
                 is_across = strides and strides[-1][0] == last and abs(strides[-1][1]) >= MIN_TILE
-                if is_across and any(n == 1 and self.sizes[a] >= MIN_TILE for a, n in strides):
+                if is_across and any(abs(n) == 1 and self.sizes[a] >= MIN_TILE for a, n in strides):
                     yield node
 
     @classmethod
@@ -132,7 +135,8 @@ class Analysis:
         while wanted and len(visited) <= MAX_VALUES:
             node, index = use = wanted.pop()
             if node not in members:
-                if not node.is_immediate and index not in (read := reads.get(node, ())):
+                is_in_code = node.is_immediate or node.kind is Kind.POSITIONS
+                if not is_in_code and index not in (read := reads.get(node, ())):
                     reads[node] = (*read, index)
             elif use not in visited:
                 visited.add(use)
@@ -198,6 +202,8 @@ class Analysis:
             return outer_points if inner and not axes & inner else points // self.sizes[last]
 
         self.flops = sum(cost * repeats(axes) for axes, cost in self._costs.items())
+        # A hoisted value is a scalar, which costs as much as a vector.
+        self.work = sum(cost * min(_LANES * repeats(x), points) for x, cost in self._costs.items())
         self.bytes_read = self.bytes_written = self.accesses = 0
         for node, read in self.reads.items():
             count = sum([repeats(indices.axes_of(index)) for index in read])
@@ -216,12 +222,18 @@ class Analysis:
             self.obstacle = "the kernel would be too long"
         elif len(self.reads) > MAX_ARRAYS or len(self.roots) > MAX_ROOTS:
             self.obstacle = "the kernel would touch too many arrays"
+        elif len(self.reads) > MAX_LARGE_RESULTS < sum(map(_is_large_result, self.reads)):
+            self.obstacle = "the kernel would keep too many large results of libraries alive"
 
 
 def results_of(node: Node) -> tuple[Spec, ...]:
     if node.kind is Kind.LIBRARY:
         return tuple(node.detail.outputs)
     return (node.type,) if type(node.type) is Spec else ()
+
+
+def _is_large_result(node: Node) -> bool:
+    return node.spec.nbytes >= LARGE_BYTES and memory_of(node).kind in (Kind.LIBRARY, Kind.PICK)
 
 
 def _library_flops(node: Node) -> float:

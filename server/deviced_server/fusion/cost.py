@@ -8,9 +8,7 @@ from deviced_server.fusion.analysis import Analysis
 from deviced_server.fusion.nodes import Kind, Node
 from deviced_server.fusion.reductions import Staging
 
-_LAUNCH_SECONDS = 4e-6
-_WAKING_SECONDS = 60e-6  # To have other threads join a kernel.
-_INSTRUCTIONS_PER_CYCLE = 2.5
+_WAKING_SECONDS = 60e-6  # To have the host's other threads join a kernel.
 _LOAD_COST = 0.5
 _TILING_COST = 40.0  # For each element of a transposition.
 _ROW_COST = 12  # The instructions that begin and end one row of a reduction.
@@ -33,20 +31,22 @@ class CostModel:
         self.shared_cache_bytes = max(sizes.values(), default=_DEFAULT_CACHE_BYTES)
         self._clock = device.clock_hz
         self._bandwidth_per_core = device.memory_bandwidth / self.cores
-        self.staging = Staging(
-            whole_bytes=self.private_cache_bytes,
-            rows=4 * self.cores,
-            piece=1 << 14,
-            column_bytes=self.private_cache_bytes // 8,
-            depth=16,
-        )
+        self.is_accelerator = device.max_block_threads > 0
+        if self.is_accelerator:
+            self._launch, self._waking, self._instructions_per_cycle = 10e-6, 0.0, 1.0
+            self.private_cache_bytes = 0  # Nothing stays in it from one kernel to the next.
+            self.staging = Staging(1 << 16, 4 * self.cores, 1 << 13, column_bytes=0, depth=32)
+        else:
+            self._launch, self._waking, self._instructions_per_cycle = 4e-6, _WAKING_SECONDS, 2.5
+            cache = self.private_cache_bytes
+            self.staging = Staging(cache, 4 * self.cores, 1 << 14, cache // 8, depth=16)
 
     def seconds(self, kernel: Analysis) -> float:
         if kernel.kind == pb.EMITTER_KIND_LIBRARY:
-            return _LAUNCH_SECONDS + self._library_seconds(kernel)
+            return self._launch + self._library_seconds(kernel)
         alone = self._seconds_on_one_core(kernel)
-        shared = alone / min(self.cores, kernel.outer_points) + _WAKING_SECONDS
-        return _LAUNCH_SECONDS + min(alone, shared)
+        shared = alone / min(self.cores, kernel.outer_points) + self._waking
+        return self._launch + min(alone, shared)
 
     def threads(self, kernel: Analysis) -> int:
         """Returns how many threads repay their waking."""
@@ -55,12 +55,14 @@ class CostModel:
 
     def _seconds_on_one_core(self, kernel: Analysis) -> float:
         lanes = self.vector_bytes / kernel.widest
-        instructions = (kernel.flops + _LOAD_COST * kernel.accesses) / lanes
+        instructions = (kernel.work + _LOAD_COST * kernel.accesses) / lanes
         if kernel.kind == pb.EMITTER_KIND_TRANSPOSE:
             instructions += _TILING_COST * kernel.outer_points / lanes
         elif kernel.inner:
             instructions += min(_ROW_COST * kernel.outer_points, instructions)
-        return _together(instructions / _INSTRUCTIONS_PER_CYCLE / self._clock, self._moving(kernel))
+        return _together(
+            instructions / self._instructions_per_cycle / self._clock, self._moving(kernel)
+        )
 
     def _moving(self, kernel: Analysis) -> float:
         moved = kernel.bytes_read + kernel.bytes_written
@@ -83,6 +85,7 @@ class CostModel:
             cycles = kernel.flops * math.log2(length + 1) * _CYCLES_PER_HALVING[family]
         elif family in ("concat", "stack", "astype", "full"):
             cycles = 0
+        cores = self.cores if self.is_accelerator else cores
         return _together(cycles / self._clock, self._moving(kernel)) / cores
 
 

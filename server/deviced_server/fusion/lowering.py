@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deviced_server.fusion import indices, scalar_ops
-from deviced_server.fusion.analysis import Analysis
+from deviced_server.fusion.analysis import MIN_TILE, Analysis
 from deviced_server.fusion.indices import Affine, Index
 from deviced_server.fusion.nodes import Kind, Node
 
-LOAD, IMMEDIATE, FOLD = "load", "immediate", "fold"
+LOAD, POSITION, IMMEDIATE, FOLD = "load", "position", "immediate", "fold"
+
+_NO_ARRAY = -1
+_MAX_TILED_LOADS = 4
 
 
 class Access(NamedTuple):
@@ -25,7 +28,8 @@ class Access(NamedTuple):
 
 
 class Value(NamedTuple):
-    # A scalar op, or else with the detail: LOAD an Access, an IMMEDIATE's bytes, FOLD a scalar op.
+    # A scalar op, or one that has a detail. LOAD reads at an Access, and POSITION is its offset;
+    # IMMEDIATE has a number's bytes, and FOLD a scalar op.
     op: str
     dtype: np.dtype[Any]
     operands: tuple[int, ...] = ()
@@ -33,7 +37,7 @@ class Value(NamedTuple):
 
     @property
     def cost(self) -> float:
-        if self.op in (LOAD, IMMEDIATE, FOLD):
+        if self.op in (LOAD, POSITION, IMMEDIATE, FOLD):
             return float(self.op != IMMEDIATE)
         return scalar_ops.cost(self.op, self.dtype)
 
@@ -51,6 +55,8 @@ class LoopNest:
     outer: int
     values: tuple[Value, ...]  # Operands first.
     stores: tuple[Store, ...]
+    # The arguments that are one number each, which is worked out on the host.
+    scalars: frozenset[int] = frozenset()
 
     @property
     def points(self) -> int:
@@ -61,7 +67,7 @@ class LoopNest:
         """For each value, the axes on which it depends, a bit for each."""
         axes: list[int] = []
         for value in self.values:
-            if value.op == LOAD:
+            if value.op in (LOAD, POSITION):
                 axes.append(indices.bits(a for a, step in enumerate(value.detail.strides) if step))
             elif value.op == FOLD:
                 axes.append(indices.bits(range(self.outer)))
@@ -98,6 +104,19 @@ class LoopNest:
     def work(self) -> float:
         """About how many instructions a point takes."""
         return sum(each.cost for each in self.values) + len(self.stores)
+
+    @functools.cached_property
+    def crossing(self) -> tuple[int, list[int]] | None:
+        """For a transposition: another axis than the last, and the loads contiguous along it."""
+        last = len(self.sizes) - 1
+        if self.passes or last < 1 or self.sizes[last] < MIN_TILE:
+            return None
+        far = {n: x.strides for n, x in self.loads.items() if abs(x.strides[last]) >= MIN_TILE}
+        for axis in range(last):
+            loads = [number for number, strides in far.items() if abs(strides[axis]) == 1]
+            if loads and self.sizes[axis] >= MIN_TILE:
+                return axis, loads[:_MAX_TILED_LOADS]
+        return None
 
     def needed_for(self, wanted: Iterable[int], is_given: Callable[[int], bool]) -> list[int]:
         """Returns the values to compute on the way to those wanted, operands first."""
@@ -137,6 +156,8 @@ def lower(kernel: Analysis) -> tuple[LoopNest, list[Node]]:
                 )
             elif node.is_immediate:
                 value = Value(IMMEDIATE, dtype, (), node.detail.tobytes())
+            elif node.kind is Kind.POSITIONS:
+                value = Value(POSITION, dtype, (), (_NO_ARRAY, index[0]))
             else:
                 place = indices.flatten(index, node.spec.shape)
                 value = Value(LOAD, dtype, (), (inputs.setdefault(node, len(inputs)), place))
@@ -147,7 +168,9 @@ def lower(kernel: Analysis) -> tuple[LoopNest, list[Node]]:
         (value_of(root, index), indices.flatten(index, root.spec.shape))
         for root, index in kernel.roots.items()
     ]
-    places = [value.detail[1] for value in values if value.op == LOAD] + [x for _, x in stored]
+    places = [value.detail[1] for value in values if value.op in (LOAD, POSITION)] + [
+        x for _, x in stored
+    ]
     outer = [axis for axis in range(len(kernel.sizes)) if axis not in kernel.inner]
     outer_runs, inner_runs = (_runs(axes, kernel, places) for axes in (outer, list(kernel.inner)))
     runs = outer_runs + inner_runs
@@ -159,10 +182,13 @@ def lower(kernel: Analysis) -> tuple[LoopNest, list[Node]]:
     nest = LoopNest(
         sizes=tuple(math.prod(kernel.sizes[axis] for axis in run) for run in runs),
         outer=len(outer_runs),
-        values=tuple(x._replace(detail=access(*x.detail)) if x.op == LOAD else x for x in values),
+        values=tuple(
+            x._replace(detail=access(*x.detail)) if x.op in (LOAD, POSITION) else x for x in values
+        ),
         stores=tuple(
             Store(access(len(inputs) + n, place), value) for n, (value, place) in enumerate(stored)
         ),
+        scalars=frozenset(n for node, n in inputs.items() if node.kind is Kind.SCALAR),
     )
     return nest, [*inputs, *kernel.roots]
 

@@ -10,9 +10,10 @@ from deviced.common.ops.op import op_for
 from deviced.common.spec import Shape, Spec
 from deviced_server.fusion import indices, scalar_ops
 from deviced_server.fusion.nodes import Kind, Node, Ref
+from deviced_server.fusion.numbers import TYPINGS
 
-_BOOL = np.dtype(bool)
-_NO_INLINE_CONVERSION = (np.dtype("u4"), np.dtype("u8"))
+BOOL = np.dtype(bool)
+_SINGLE = np.dtype(np.float32)
 
 
 class NeedsLibrary(Exception):
@@ -20,7 +21,8 @@ class NeedsLibrary(Exception):
 
 
 class Network:
-    def __init__(self) -> None:
+    def __init__(self, is_for_accelerator: bool) -> None:
+        self.is_for_accelerator = is_for_accelerator
         self.origin = 0  # The instruction that is being added.
         self._nodes: dict[Hashable, Node] = {}
 
@@ -50,25 +52,43 @@ class Network:
     def apply(self, name: str, *operands: Ref | float) -> Ref:
         """Applies a scalar op, with broadcasting. A Python number takes the type beside it."""
         dtype = next(each.dtype for each in operands[::-1] if isinstance(each, Ref))
-        if not scalar_ops.exists(name, dtype):
+        if not self.has(name, dtype):
             raise NeedsLibrary
-        refs = [x if isinstance(x, Ref) else self.constant(np.array(x, dtype)) for x in operands]
+        with np.errstate(over="ignore"):
+            refs = [
+                x if isinstance(x, Ref) else self.constant(np.array(x, dtype)) for x in operands
+            ]
         shape = _common_shape([each.shape for each in refs])
         is_test = name in scalar_ops.COMPARISONS or name == "signbit"
-        result = Spec(shape, _BOOL if is_test else dtype)
+        result = Spec(shape, BOOL if is_test else dtype)
         return self.add(Kind.ELEMENTWISE, name, result, [each.broadcast(shape) for each in refs])
 
-    def convert(self, x: Ref, dtype: np.dtype[Any]) -> Ref:
-        if dtype not in scalar_ops.TYPES:
+    def has(self, name: str, dtype: np.dtype[Any]) -> bool:
+        return scalar_ops.exists(name, dtype, on_accelerator=self.is_for_accelerator)
+
+    def positions(self, size: int) -> Ref:
+        """Returns 0, 1, 2 and so on, which take no memory."""
+        if not self.is_for_accelerator:
+            raise NeedsLibrary
+        return self.add(Kind.POSITIONS, "positions", Spec(size, np.int64))
+
+    def working(self, x: Ref, dtype: np.dtype[Any], typing: str = "exact") -> Ref:
+        """Converts to a type, and on to the one in which that is computed."""
+        x = self.convert(x, dtype, typing)
+        return self.convert(x, _SINGLE) if scalar_ops.is_half(dtype) else x
+
+    def convert(self, x: Ref, dtype: np.dtype[Any], typing: str = "exact") -> Ref:
+        """`typing` says how a Python integer takes the type."""
+        if not self.has("convert", dtype):
             raise NeedsLibrary
         if x.is_number:
-            return self._type_number(x, dtype)
+            is_special = typing == "cast" or x.node.type is int
+            return self._type_number(x, dtype, typing if is_special else "exact")
         if x.dtype == dtype:
             return x
         # What NumPy gives for a float outside these two depends on the array's length.
-        if x.dtype not in scalar_ops.TYPES or (
-            x.dtype.kind == "f" and dtype in _NO_INLINE_CONVERSION
-        ):
+        is_erratic = x.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4
+        if not self.has("convert", x.dtype) or (is_erratic and not self.is_for_accelerator):
             raise NeedsLibrary
         if x.node.is_immediate:
             with np.errstate(all="ignore"):
@@ -78,7 +98,7 @@ class Network:
     def copy(self, x: Ref) -> Ref:
         """Returns a contiguous array of the same values."""
         spec = Spec(x.shape, x.dtype)
-        if x.size and x.dtype in scalar_ops.TYPES:
+        if x.size and self.has("convert", x.dtype):
             return self.add(Kind.ELEMENTWISE, "convert", spec, [x])
         copy = op_for("astype", [spec], {"dtype": spec.dtype.name})
         return self.add(Kind.LIBRARY, "astype", spec, [x], copy)
@@ -93,15 +113,15 @@ class Network:
         place = (x.place[0], indices.flatten(indices.identity(shape), shape)[1])
         return flat._replace(via=x.via).viewed(shape, (place,))
 
-    def _type_number(self, number: Ref, dtype: np.dtype[Any]) -> Ref:
+    def _type_number(self, number: Ref, dtype: np.dtype[Any], typing: str) -> Ref:
         if number.node.type in (complex, type(None)):
             raise NeedsLibrary
         if number.node.kind is not Kind.CONSTANT:
-            return self.add(Kind.SCALAR, "array", Spec((), dtype), [number])
+            return self.add(Kind.SCALAR, typing, Spec((), dtype), [number])
         try:
-            with np.errstate(over="ignore"):
-                return self.constant(np.array(number.node.detail, dtype))
-        except (OverflowError, TypeError, ValueError):  # As in `bytes < 300`.
+            with np.errstate(all="ignore"):
+                return self.constant(TYPINGS[typing](number.node.detail, dtype))
+        except (OverflowError, TypeError, ValueError):  # The library will say so.
             raise NeedsLibrary from None
 
 

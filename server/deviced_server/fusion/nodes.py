@@ -16,6 +16,7 @@ from deviced_server.fusion.indices import Affine, Index
 class Kind(enum.Enum):
     PARAMETER = enum.auto()  # `detail` is its position.
     CONSTANT = enum.auto()  # `detail` is an array or a Python number.
+    POSITIONS = enum.auto()  # Each element is its own index.
     FLAT = enum.auto()  # Its operand's memory as one axis. Nothing fuses across it.
     PICK = enum.auto()  # One of a library call's results; `detail` says which.
     ELEMENTWISE = enum.auto()  # One of `scalar_ops`, on operands of its own shape.
@@ -25,7 +26,7 @@ class Kind(enum.Enum):
     SCALAR = enum.auto()
 
 
-GIVEN = (Kind.PARAMETER, Kind.CONSTANT, Kind.SCALAR)  # What no kernel makes, or may overwrite.
+GIVEN = (Kind.PARAMETER, Kind.CONSTANT, Kind.POSITIONS, Kind.SCALAR)  # No kernel makes them.
 
 
 @dataclass(eq=False, slots=True, repr=False)

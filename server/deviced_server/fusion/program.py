@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 class Calculation(NamedTuple):
-    """A Python operator on the numbers in some slots. With a Spec, it makes an array of one."""
+    """A Python operator on the numbers in some slots. With a Spec, one of `numbers.TYPINGS`."""
 
     operator: str
     type: Operand

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from deviced.common.ops import Op
 from deviced.common.ops.attributes import axis_set
 from deviced.common.spec import Spec
-from deviced_server.fusion import indices, scalar_ops
-from deviced_server.fusion.network import NeedsLibrary, Network
+from deviced_server.fusion import indices
+from deviced_server.fusion.network import BOOL, NeedsLibrary, Network
 from deviced_server.fusion.nodes import Kind, Ref
 
-FOLDS = {
+_FOLDS = {
     **dict.fromkeys(["sum", "count_nonzero", "mean", "var", "std"], "add"),
     "prod": "multiply",
     "max": "maximum",
@@ -20,6 +21,8 @@ FOLDS = {
     "min": "minimum",
     "all": "minimum",
 }
+_POSITIONS = {"argmax": "maximum", "argmin": "minimum"}
+OPS = (*_FOLDS, *_POSITIONS)
 
 
 @dataclass(frozen=True)
@@ -37,26 +40,53 @@ class Staging:
 
 
 def spell(net: Network, op: Op, x: Ref, staging: Staging | None) -> Ref:
-    (result,), fold = op.outputs, FOLDS[op.name]
+    """The result may still be in the working type."""
+    (result,), name = op.outputs, op.name
     axes = axis_set(op.attributes["axis"], len(x.shape))
-    count = math.prod(x.shape[each] for each in axes)
+    if name in _POSITIONS:
+        return net.reshape(_position_of(net, _POSITIONS[name], x, axes, staging), result.shape)
     # In another order, a product could overflow where NumPy's does not.
-    is_float_product = op.name == "prod" and result.dtype.kind == "f"
-    is_float = result.dtype.kind == "f"
-    if not scalar_ops.exists(fold, result.dtype) or is_float_product:
+    if name == "prod" and result.dtype.kind == "f" and not net.is_for_accelerator:
         raise NeedsLibrary
-    if op.name in ("mean", "var", "std") and not is_float:
-        raise NeedsLibrary
-    x = net.convert(x, np.dtype(bool)) if op.name == "count_nonzero" else x
-    x = net.convert(x, result.dtype)
+    fold = _FOLDS[name]
+    fold = (
+        {"add": "maximum", "multiply": "minimum"}.get(fold, fold) if result.dtype == BOOL else fold
+    )
+    count = math.prod(x.shape[each] for each in axes)
+    x = net.convert(x, BOOL) if name == "count_nonzero" or result.dtype == BOOL else x
+    x = net.working(x, _accumulator(fold, x.dtype, result.dtype, count))
     folded = _fold(net, fold, x, axes, staging)
-    if op.name in ("mean", "var", "std"):
-        folded = net.apply("divide", folded, count)
-    if op.name in ("var", "std"):
+    if name in ("mean", "var", "std"):
+        total = folded if x.dtype.kind == "f" else net.convert(folded, np.dtype(float))
+        folded = net.apply("divide", total, count)
+    if name in ("var", "std"):
         deviations = net.apply("subtract", x, folded)
         squares = _fold(net, fold, net.apply("multiply", deviations, deviations), axes, staging)
         folded = net.apply("divide", squares, max(count - op.attributes["correction"], 0))
-    return net.reshape(net.apply("sqrt", folded) if op.name == "std" else folded, result.shape)
+    return net.reshape(net.apply("sqrt", folded) if name == "std" else folded, result.shape)
+
+
+def _accumulator(
+    fold: str, term: np.dtype[Any], result: np.dtype[Any], count: int
+) -> np.dtype[Any]:
+    """Returns the quickest type in which the fold gives the same result."""
+    if result == BOOL:
+        return np.dtype(np.uint8)
+    is_narrow = term.kind in "biu" and count << 8 * term.itemsize < 1 << 31
+    return np.dtype(np.int32) if fold == "add" and is_narrow and result.char in "lL" else result
+
+
+def _position_of(
+    net: Network, fold: str, x: Ref, axes: tuple[int, ...], staging: Staging | None
+) -> Ref:
+    """Returns the first position that holds the extreme, or a NaN."""
+    shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    positions = net.reshape(net.positions(count := math.prod(shape)), shape)
+    x = net.working(x, x.dtype)
+    is_it = net.apply("equal", x, _fold(net, fold, x, axes, staging))
+    if x.dtype.kind == "f":
+        is_it = net.apply("bitwise_or", is_it, net.apply("not_equal", x, x))
+    return _fold(net, "minimum", net.apply("where", is_it, positions, count), axes, staging)
 
 
 def _fold(net: Network, name: str, x: Ref, axes: tuple[int, ...], staging: Staging | None) -> Ref:

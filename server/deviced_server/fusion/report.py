@@ -19,7 +19,7 @@ def analyse(graph: Graph, model: CostModel, *ids: int) -> pb.FusionAnalysis:
         raise InvalidArgument(message, "BAD_INSTRUCTION")
     feeds = ids[0] in graph.instructions[ids[-1]].operands
     results = ids[-1:] if feeds else tuple(dict.fromkeys(ids[::-1]))
-    part = simplify_part(graph, sorted(set(ids)), results)
+    part = simplify_part(graph, sorted(set(ids)), results, model.is_accelerator)
     nodes = frozenset(x for x in part.nodes if x.kind not in (*GIVEN, Kind.FLAT))
     roots = list(dict.fromkeys(part.results))
     kernel = Analysis.of(roots, nodes | set(roots))

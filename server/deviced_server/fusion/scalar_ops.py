@@ -8,9 +8,6 @@ from typing import Any
 
 import numpy as np
 
-# The element types of generated code. The others are left to libraries.
-TYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
-
 COMPARISONS = {"less": 1, "less_equal": 1, "equal": 1, "not_equal": 1}
 ON_ANY_TYPE = {"convert": 1, "where": 1, "maximum": 3, "minimum": 3, **COMPARISONS}
 ON_NUMBERS = {"add": 1, "subtract": 1, "multiply": 1, "negative": 1, "abs": 1}
@@ -44,7 +41,7 @@ FUNCTIONS = {
     "atan2": 50,
     **dict.fromkeys(["tan", "sinh", "cosh", "asinh", "acosh", "atanh", "log10"], 500),
     "pow": 400,
-    "hypot": 300,
+    **dict.fromkeys(["hypot", "fmod", "nextafter"], 300),
 }
 
 _COSTS = ON_ANY_TYPE | ON_NUMBERS | ON_BITS | ON_INTEGERS | ON_FLOATS | FUNCTIONS
@@ -58,8 +55,20 @@ _BY_KIND = {
 }
 
 
-def exists(name: str, dtype: np.dtype[Any]) -> bool:
-    return dtype in TYPES and name in _BY_KIND[dtype.kind]
+def exists(name: str, dtype: np.dtype[Any], *, on_accelerator: bool) -> bool:
+    """An accelerator has no NumPy to fall back on, so its emitter does a little more.
+
+    That includes the 16-bit floats, which are stored and converted, and computed with as float32.
+    """
+    if is_half(dtype):
+        return on_accelerator and name in ("convert", "nextafter")
+    if name == "pow" and dtype.kind in "iu":
+        return on_accelerator
+    return name in _BY_KIND.get(dtype.kind, ())
+
+
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
 def cost(name: str, dtype: np.dtype[Any]) -> float:

@@ -52,7 +52,7 @@ class _Scheduler:
         kernels = self._plan.kernels
         lowered = {n: lower(x) for n, x in enumerate(kernels) if x.kind != pb.EMITTER_KIND_LIBRARY}
         for step, (nest, arguments) in lowered.items():
-            if kernels[step].kind != pb.EMITTER_KIND_TRANSPOSE:  # Its tiles may overlap.
+            if not nest.crossing:  # Tiles may overlap.
                 self._find_heirs(step, nest, arguments)
         nests: dict[LoopNest, int] = {}
         steps = []
@@ -78,7 +78,7 @@ class _Scheduler:
             operands=self._graph.operands,
             results=self._graph.outputs,
             made_by_library=frozenset(
-                n for n, x in enumerate(results) if first[n] == n and _is_fresh(x)
+                n for n, x in enumerate(results) if first[n] == n and self._is_fresh(x)
             ),
             repeats={position: each for position, each in enumerate(first) if each != position},
             prologue=tuple(map(self._calculation, self._plan.scalars)),
@@ -109,9 +109,17 @@ class _Scheduler:
                     self._heirs[buffer] = (root, 0)
                     break
 
+    def _is_fresh(self, buffer: Buffer) -> bool:
+        """Whether a library allocates it. An accelerator's always write where they are told."""
+        node = buffer[0]
+        if node.kind is not Kind.LIBRARY or self._model.is_accelerator:
+            return False
+        op: Op = node.detail
+        return op.plan.placement is Placement.FRESH and any(each.nbytes for each in op.outputs)
+
     def _is_ours(self, buffer: Buffer) -> bool:
         is_given = buffer[0].kind in GIVEN
-        return not is_given and not _is_fresh(buffer) and buffer not in self._first_result
+        return not is_given and not self._is_fresh(buffer) and buffer not in self._first_result
 
     def _allocate(self, buffer: Buffer) -> None:
         if buffer in self._places:
@@ -121,7 +129,7 @@ class _Scheduler:
             line.append(self._heirs[line[-1]])
         if line[-1] in self._first_result:
             place = Place(len(self._positions) + self._first_result[line[-1]])
-        elif _is_fresh(buffer):
+        elif self._is_fresh(buffer):
             place = Place(self._new_slot(None))
             self._held_bytes += _spec_of(buffer).nbytes
         else:
@@ -132,7 +140,7 @@ class _Scheduler:
         """Returns the slots to empty."""
         if buffer in self._first_result or buffer in self._heirs:
             return ()
-        if _is_fresh(buffer):
+        if self._is_fresh(buffer):
             self._held_bytes -= _spec_of(buffer).nbytes
             return (self._places[buffer].slot,)
         if self._is_ours(buffer):
@@ -151,7 +159,7 @@ class _Scheduler:
         held = self._held_bytes + op.plan.scratch_bytes + (copies if _may_copy(op) else 0)
         self._scratch_bytes = max(self._scratch_bytes, held)
         places = [self._places[node, n] for n in range(len(op.outputs))]
-        if _is_fresh((node, 0)):
+        if self._is_fresh((node, 0)):
             return Call(op, operands, tuple(each.slot for each in places))
         return Call(op, operands, tuple(map(View, places, op.outputs)))
 
@@ -180,14 +188,6 @@ class _Scheduler:
 
 def _spec_of(buffer: Buffer) -> Spec:
     return results_of(buffer[0])[buffer[1]]
-
-
-def _is_fresh(buffer: Buffer) -> bool:
-    """Whether a library allocates it."""
-    node = buffer[0]
-    if node.kind is not Kind.LIBRARY or node.detail.plan.placement is not Placement.FRESH:
-        return False
-    return any(each.nbytes for each in node.detail.outputs)
 
 
 def _may_copy(op: Op) -> bool:

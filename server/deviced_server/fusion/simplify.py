@@ -10,12 +10,20 @@ from deviced.common import graph as graphs
 from deviced.common.graph import Graph, Instruction
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
-from deviced_server.fusion import elementwise, reductions
+from deviced_server.fusion import counting, elementwise, reductions
+from deviced_server.fusion.cost import CostModel
+from deviced_server.fusion.indices import strides_of
 from deviced_server.fusion.network import NeedsLibrary, Network
 from deviced_server.fusion.nodes import GIVEN, Kind, Node, Ref, memory_of
 from deviced_server.fusion.reductions import Staging
 
 _MOST_VIA = 16  # Bounds the work on a long chain of views; it only shortens reports.
+# What these give where there is no element to work on.
+_OF_NOTHING = {
+    **dict.fromkeys(["sum", "any", "count_nonzero", "matmul", "cumulative_sum"], 0.0),
+    **dict.fromkeys(["prod", "all", "cumulative_prod"], 1.0),
+    **dict.fromkeys(["mean", "var", "std"], np.nan),
+}
 
 
 @dataclass(frozen=True)
@@ -24,19 +32,23 @@ class Simplified:
     results: list[Node]  # Each has its result's elements in order, in memory of its own.
 
 
-def simplify(graph: Graph, staging: Staging | None) -> Simplified:
+def simplify(graph: Graph, model: CostModel) -> Simplified:
     needed = set(graph.results)
     for instruction in reversed(graph.instructions):
         if instruction.id in needed:
             needed.update(instruction.operands)
-    return simplify_part(graph, sorted(needed), graph.results, staging)
+    return simplify_part(graph, sorted(needed), graph.results, model.is_accelerator, model.staging)
 
 
 def simplify_part(
-    graph: Graph, chosen: Iterable[int], results: Sequence[int], staging: Staging | None = None
+    graph: Graph,
+    chosen: Iterable[int],
+    results: Sequence[int],
+    is_for_accelerator: bool,
+    staging: Staging | None = None,
 ) -> Simplified:
     """The results of instructions that are not chosen count as given."""
-    net, refs = Network(), dict[int, Ref]()
+    net, refs = Network(is_for_accelerator), dict[int, Ref]()
 
     def ref_to(number: int) -> Ref:
         if number not in refs:
@@ -76,14 +88,46 @@ def _spell(
         return net.add(Kind.PICK, kind, result, operands, detail)
     if kind != graphs.OP:
         return _leaf(net, instruction)
-    if type(result) is Spec and result.nbytes and all(each.size for each in operands):
-        if (view := _view(net, detail, operands)) is not None:
+    if type(result) is Spec and result.nbytes:
+        if not all(each.size for each in operands):
+            if detail.name in _OF_NOTHING:
+                with np.errstate(all="ignore"):
+                    value = np.array(_OF_NOTHING[detail.name]).astype(result.dtype)
+                return net.constant(value).broadcast(result.shape)._replace(via=(number,))
+        elif (view := _view(net, detail, operands)) is not None:
             return view._replace(via=(*view.via[-_MOST_VIA:], number))
-        with contextlib.suppress(NeedsLibrary):
-            if detail.name in reductions.FOLDS:
-                return reductions.spell(net, detail, operands[0], staging)
-            return elementwise.spell(net, detail, operands).broadcast(result.shape)
-    return net.add(Kind.LIBRARY, detail.name, result, operands, detail)
+        else:
+            with contextlib.suppress(NeedsLibrary):
+                computed = _compute(net, detail, operands, staging)
+                return net.convert(computed, result.dtype).broadcast(result.shape)
+    given = [x if _library_takes(net, detail, x) else net.copy(x) for x in operands]
+    return net.add(Kind.LIBRARY, detail.name, result, given, detail)
+
+
+def _compute(net: Network, op: Op, operands: list[Ref], staging: Staging | None) -> Ref:
+    if op.name in reductions.OPS:
+        return reductions.spell(net, op, operands[0], staging)
+    if op.name in counting.OPS:
+        return counting.spell(net, op)
+    return elementwise.spell(net, op, operands)
+
+
+def _library_takes(net: Network, op: Op, x: Ref) -> bool:
+    """Says whether it takes this operand as it lies, without a contiguous copy."""
+    if x.is_number or not x.size:
+        return True
+    if memory_of(x.node).kind is Kind.SCALAR:  # It is not in the device's memory.
+        return False
+    if x.is_contiguous:
+        return True
+    strides = [
+        n for n, size in zip(strides_of(x.place, len(x.shape)), x.shape, strict=True) if size > 1
+    ]
+    if op.name == "matmul":  # BLAS takes a matrix by rows or by columns.
+        return min(strides) > 0 and 1 in strides[-min(len(x.shape), 2) :]
+    if net.is_for_accelerator:
+        return op.name in ("concat", "stack") and net.has("convert", op.outputs[0].dtype)
+    return strides[-1] in (-1, 0, 1, 2)  # Across rows, our tiles and a second pass are quicker.
 
 
 def _view(net: Network, op: Op, operands: list[Ref]) -> Ref | None:
@@ -106,8 +150,8 @@ def _view(net: Network, op: Op, operands: list[Ref]) -> Ref | None:
             return net.constant(np.array(op.name == "ones", result.dtype)).broadcast(result.shape)
         case "full", [value]:
             with contextlib.suppress(NeedsLibrary):
-                if value.node.type is not float or result.dtype.kind == "f":
-                    return net.convert(value, result.dtype).broadcast(result.shape)
+                typing = "cast" if value.node.type is float else "exact"
+                return net.convert(value, result.dtype, typing).broadcast(result.shape)
     return None
 
 

@@ -49,7 +49,7 @@ class ContainerService:
 
     async def ListContainers(self, request: pb.ListContainersRequest) -> pb.ListContainersResponse:
         everywhere = {
-            f"{executor.device.name} {name}": (executor.device.name, name, resources)
+            f"{executor.key} {name}": (executor.device.name, name, resources)
             for executor in self._runtime.executors
             for name, resources in executor.containers.by_name.items()
         }

@@ -1,12 +1,14 @@
 """DeviceService."""
 
 from deviced.v1 import device_pb2 as pb
-from deviced_server.core.device_manager import DeviceManager
+from deviced_server.core.runtime import Runtime
+from deviced_server.rpc.handlers import Send
 
 
 class DeviceService:
-    def __init__(self, devices: DeviceManager) -> None:
-        self._devices = devices
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._devices = runtime.devices
 
     async def ListDevices(self, request: pb.ListDevicesRequest) -> pb.ListDevicesResponse:
         return pb.ListDevicesResponse(devices=self._devices.list_devices(request.pattern))
@@ -24,3 +26,16 @@ class DeviceService:
         self, request: pb.DeviceMappingStringRequest
     ) -> pb.DeviceMappingStringResponse:
         return pb.DeviceMappingStringResponse(text=self._devices.mapping_string())
+
+    async def GetDeviceState(self, request: pb.GetDeviceStateRequest) -> pb.GetDeviceStateResponse:
+        state = await self._runtime.device_state(self._devices.lookup(request.name))
+        return pb.GetDeviceStateResponse(state=state)
+
+    async def WatchDevices(
+        self, request: pb.WatchDevicesRequest, send: Send[pb.WatchDevicesResponse]
+    ) -> None:
+        async for device in self._devices.watch(request.pattern):
+            await send(pb.WatchDevicesResponse(device=device))
+
+    async def Diagnose(self, request: pb.DiagnoseRequest) -> pb.DiagnoseResponse:
+        return pb.DiagnoseResponse(findings=self._devices.findings)

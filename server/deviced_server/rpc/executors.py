@@ -1,6 +1,7 @@
 """ExecutorService."""
 
 from deviced.v1 import executor_pb2 as pb
+from deviced_server.core.executor import key_of
 from deviced_server.core.runtime import Runtime
 
 
@@ -11,12 +12,12 @@ class ExecutorService:
     async def GetOrCreateExecutor(
         self, request: pb.GetOrCreateExecutorRequest
     ) -> pb.GetOrCreateExecutorResponse:
-        executor = await self._runtime.get_or_create_executor(request.device)
+        executor = await self._runtime.get_or_create_executor(request.device, request.sandbox)
         return pb.GetOrCreateExecutorResponse(executor=executor.info)
 
     async def GetExecutor(self, request: pb.GetExecutorRequest) -> pb.GetExecutorResponse:
-        device = self._runtime.devices.lookup(request.device)
-        return pb.GetExecutorResponse(executor=self._runtime.executors.get(device.name).info)
+        key = key_of(self._runtime.devices.lookup(request.device), request.sandbox)
+        return pb.GetExecutorResponse(executor=self._runtime.executors.get(key).info)
 
     async def ListExecutors(self, request: pb.ListExecutorsRequest) -> pb.ListExecutorsResponse:
         return pb.ListExecutorsResponse(executors=[each.info for each in self._runtime.executors])

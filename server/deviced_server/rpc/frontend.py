@@ -44,7 +44,7 @@ class Frontend:
         self._queue = QueueService(runtime)
         servicers = [
             ServerService(str(settings.task_name)),
-            DeviceService(runtime.devices),
+            DeviceService(runtime),
             ExecutorService(runtime),
             LeaseService(runtime, settings.lane),
             PrimitiveService(runtime),

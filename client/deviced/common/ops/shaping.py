@@ -123,15 +123,17 @@ def _stack(first: Spec, /, *others: Spec, axis: int = 0) -> Plan:
     return _join(np.stack, (first, *others), axis, shape)
 
 
+def out_of_bounds(index: int, shape: tuple[int, ...], axis: int) -> InvalidArgument:
+    message = f"take: index {index} is out of bounds for axis {axis} of size {shape[axis]}"
+    return InvalidArgument(message, "INDEX_OUT_OF_BOUNDS")
+
+
 def _checked_take(x: NDArray[Any], indices: NDArray[Any], out: NDArray[Any], axis: int) -> None:
     # Checked as Python integers: a large uint64 would wrap to a valid negative index.
     size = x.shape[axis]
     for index in (int(indices.min()), int(indices.max())):
         if not -size <= index < size:
-            raise InvalidArgument(
-                f"take: index {index} is out of bounds for axis {axis} of size {size}",
-                "INDEX_OUT_OF_BOUNDS",
-            )
+            raise out_of_bounds(index, x.shape, axis)
     np.take(x, indices.astype(np.intp, copy=False), axis, out=out, mode="wrap")
 
 

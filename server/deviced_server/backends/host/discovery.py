@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import time
 from pathlib import Path
 
 from deviced.v1 import device_pb2 as pb
@@ -15,17 +16,18 @@ _MEMORY_SHARE = 0.8
 _BYTES_PER_CYCLE = 8
 _CORES_TO_FILL_MEMORY = 12
 _DEFAULT_MHZ = 2500
+_SAMPLE_SECONDS = 0.2
 _VECTOR_FEATURE = re.compile(r"(s?sse|avx|amx|asimd|sve).*|fma|f16c|i8mm|bf16")
 
 
 def discover(
     count: int, memory: int, root: Path = Path("/"), affinity: set[int] | None = None
-) -> list[pb.Device]:
-    """Returns `count` devices under local names. They share `memory`, or with 0, the default."""
+) -> pb.Finding:
+    """Finds `count` devices. They share `memory`, or with 0, the default."""
     cpu_root = root / "sys/devices/system/cpu"
     cpus = sorted(affinity or os.sched_getaffinity(0), key=lambda cpu: _place(cpu_root, cpu))
     cores = math.ceil(min(len(cpus), cgroups.cpu_quota(root)))
-    installed = int(_fields(root / "proc/meminfo")["MemTotal"].removesuffix("kB")) * 1024
+    installed = _bytes(_fields(root / "proc/meminfo")["MemTotal"])
     memory = memory or int(min(installed, cgroups.memory_limit(root)) * _MEMORY_SHARE)
 
     info = _fields(root / "proc/cpuinfo")
@@ -39,7 +41,6 @@ def discover(
         core_count = min(len(_share(cores, index, count)), len(own_cpus))
         devices.append(
             pb.Device(
-                name=f"CPU:{index}",
                 device_type="CPU",
                 memory_limit=memory // count,
                 locality=pb.DeviceLocality(
@@ -62,7 +63,33 @@ def discover(
                 ),
             )
         )
-    return devices
+    return pb.Finding(devices=devices)
+
+
+def read_state(device: pb.Device) -> pb.DeviceState:
+    """The memory is the whole machine's, and the utilisation that of the device's CPUs."""
+    memory = {name: _bytes(text) for name, text in _fields(Path("/proc/meminfo")).items()}
+    before = _ticks(device)
+    time.sleep(_SAMPLE_SECONDS)
+    idle, total = (now - then for now, then in zip(_ticks(device), before, strict=True))
+    return pb.DeviceState(
+        memory_used=memory["MemTotal"] - memory["MemAvailable"],
+        memory_total=memory["MemTotal"],
+        utilisation=1 - idle / total if total else None,
+    )
+
+
+def _ticks(device: pb.Device) -> tuple[int, int]:
+    """Returns the time for which its CPUs have been idle, and all their time."""
+    names = {f"cpu{each}" for each in device.locality.cpus}
+    rows = map(str.split, Path("/proc/stat").read_text().splitlines())
+    # User, nice, system, idle, waiting, two for interrupts, and stolen.
+    counts = [list(map(int, row[1:9])) for row in rows if row[0] in names]
+    return sum(each[3] + each[4] for each in counts), sum(map(sum, counts))
+
+
+def _bytes(text: str) -> int:
+    return int(text.removesuffix("kB")) * 1024
 
 
 def _share(total: int, index: int, count: int) -> range:

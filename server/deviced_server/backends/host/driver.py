@@ -11,7 +11,8 @@ from deviced.common.ops import Op, Placement
 from deviced.common.ops.fourier import TRANSFORMS
 from deviced.common.spec import Spec
 from deviced.v1.device_pb2 import DeviceDescription
-from deviced_server.backends.driver import Code, Kernel
+from deviced_server.backends.driver import Kernel, Step
+from deviced_server.fusion.program import Program
 
 if TYPE_CHECKING:
     from deviced_server.fusion.lowering import LoopNest
@@ -26,16 +27,27 @@ _ALIGNMENT = 4096
 class HostDriver:
     """LLVM is loaded with the first graph."""
 
+    is_host = True
+
     def __init__(self, description: DeviceDescription) -> None:
         self._description = description
         self._cores = description.core_count
+        # Even on one core, a long op must not hold up every other stream.
+        self.concurrency = max(self._cores, 2)
         # They start when first needed, with the niceness of the worker that needs them.
         self._helpers = ThreadPoolExecutor(max(self._cores - 1, 1), "helper")
 
-    @property
-    def concurrency(self) -> int:
-        # Even on one core, a long op must not hold up every other stream.
-        return max(self._cores, 2)
+    def start(self, on_fault: object) -> None:
+        pass
+
+    def new_queue(self, priority: int) -> None:
+        return None
+
+    def wait(self) -> None:
+        pass
+
+    def resident(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
 
     def allocate(self, nbytes: int) -> NDArray[np.uint8]:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
@@ -46,15 +58,16 @@ class HostDriver:
 
         return jit.fingerprint()
 
-    def generate(self, nests: "Sequence[LoopNest]") -> bytes:
+    def generate(self, program: Program, nests: "Sequence[LoopNest]") -> Any:
         from deviced_server.backends.host import programs
 
         return programs.compile_nests(nests, self._description)
 
-    def load(self, code: bytes, nests: int) -> Code:
+    def load(self, program: Program, code: Any) -> tuple[list[Step], int]:
         from deviced_server.backends.host import programs
 
-        return programs.HostCode(code, nests, self._helpers, self.compile)
+        steps = programs.load(program, code, self._helpers, self.compile)
+        return steps, len(code.binary)
 
     def compile(self, op: Op) -> Kernel:
         plan = op.plan

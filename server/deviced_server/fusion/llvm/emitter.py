@@ -123,14 +123,18 @@ class _Emitter:
         top = scope.counters.pop(across).intrinsic("smin", nest.sizes[across] - height)
         left = scope.counters.pop(along).intrinsic("smin", nest.sizes[along] - length)
         self._hoist(scope, self._stored)
-        corner = scope.at(across, top).at(along, left)
-        strides = tuple({across: length, along: 1}.get(axis, 0) for axis in range(len(nest.sizes)))
         buffered = {}
         for number in loads:
             _, dtype, _, access = nest.values[number]
-            source = self._address(corner, access, dtype)
+            # The buffer's rows are in the order of memory, which may be the reverse of the loop's.
+            step = access.strides[across]
+            first = top if step > 0 else top + (height - 1)
+            source = self._address(scope.at(across, first).at(along, left), access, dtype)
             tile = memory.transposed(code, source, dtype, access.strides[along], height, length)
-            buffered[number] = code.address(tile, dtype, -(top * length + left)), strides
+            strides = tuple(
+                {across: step * length, along: 1}.get(x, 0) for x in range(len(nest.sizes))
+            )
+            buffered[number] = code.address(tile, dtype, -(first * (step * length) + left)), strides
         width = min(self._layout.width, length)
 
         def row(down: Lanes) -> None:

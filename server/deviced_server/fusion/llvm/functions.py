@@ -10,8 +10,8 @@ from deviced_server.fusion.llvm import series
 from deviced_server.fusion.llvm.code import Lanes
 from deviced_server.fusion.llvm.series import LN2, PI, Series, parts
 
-# Up to here, three parts of π/2 leave an angle's remainder all of its digits.
-_LARGEST_INLINE_ANGLE = 2.0**16
+# Up to here, three parts of π/2 leave an angle's remainder all of its digits. By the type's size.
+_LARGEST_INLINE_ANGLES = {4: 2.0**18, 8: 2.0**40}
 _INT32 = np.dtype("i4")
 
 
@@ -145,7 +145,7 @@ def _sine(name: str, quarter_turns: int) -> Callable[[Lanes], Lanes]:
         flips = flips ^ x.bits if name == "sin" else flips
         chosen = (quadrant << last_bit < 0).select(cosine, sine)
         result = (chosen.bits ^ (flips & -1 << last_bit)).view(x.dtype)
-        is_far = magnitude > _LARGEST_INLINE_ANGLE
+        is_far = magnitude > _LARGEST_INLINE_ANGLES[x.dtype.itemsize]
         exact: Lanes = x.code.when(
             is_far.any(), lambda: is_far.select(_call_for_each_lane(name, x), result), result
         )

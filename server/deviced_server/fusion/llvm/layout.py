@@ -15,7 +15,6 @@ LINE_BYTES = 64
 
 _MAX_KEPT_BYTES = 256 << 10  # They are on the stack.
 _WORTH_KEEPING = 6
-_MAX_TILED_LOADS = 4
 _TILE_BYTES = 256
 _WORTH_UNROLLING = 1 << 20
 _LIGHT_WORK, _HEAVY_WORK = 24, 64
@@ -108,17 +107,11 @@ class Layout:
         return (in_vectors * math.ceil(size / self.lanes) + in_scalars + _LINE_COST) / size
 
     def _tile(self) -> Tiling | None:
-        nest, last = self._nest, len(self._nest.sizes) - 1
-        if nest.passes or last < 1 or nest.sizes[last] < MIN_TILE:
+        if self._nest.crossing is None:
             return None
-        across = {n: x.strides for n, x in nest.loads.items() if abs(x.strides[last]) >= MIN_TILE}
-        for axis in range(last):
-            loads = [number for number, strides in across.items() if strides[axis] == 1]
-            if loads and nest.sizes[axis] >= MIN_TILE:
-                most = _TILE_BYTES // max(self._widest, 4)
-                height, length = (_tile_size(nest.sizes[each], most) for each in (axis, last))
-                return Tiling(axis, height, length, loads[:_MAX_TILED_LOADS])
-        return None
+        (axis, loads), most = self._nest.crossing, _TILE_BYTES // max(self._widest, 4)
+        height, length = (_tile_size(self._nest.sizes[each], most) for each in (axis, -1))
+        return Tiling(axis, height, length, loads)
 
     def _keep(self) -> dict[int, int]:
         """Returns the values that are cheaper to keep for a later pass, each with its own pass."""

@@ -1,35 +1,46 @@
-"""Builds graphs: from the disk cache, in this process, or in a child. Its methods block."""
+"""Builds graphs and kernels: from the disk cache, in this process, or in a child. It blocks."""
 
 import hashlib
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 import deviced.common
 import deviced_server
-from deviced.common.errors import Error
+from deviced.common.errors import Error, FailedPrecondition, Unimplemented
 from deviced.common.graph import Graph
+from deviced.common.kernel import Kernel
+from deviced.common.ops import Op
 from deviced.v1 import error_pb2, fusion_pb2
-from deviced.v1.primitive_pb2 import GraphDescriptor
+from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
+from deviced_server.backends.accelerator.driver import AcceleratorDriver
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2
 from deviced_server.executor.compiler import Compiled, compile_graph
 from deviced_server.executor.disk_cache import DiskCache
 from deviced_server.executor.graphs import LoadedGraph
+from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.process import run_compiler
 from deviced_server.executor.rehearsal import rehearsal
+from deviced_server.executor.sandbox import Sandbox
+from deviced_server.executor.source_kernels import SourceKernel
 from deviced_server.executor.work import Launch
 from deviced_server.fusion import report
 from deviced_server.fusion.analysis_cache import AnalysisCache
 from deviced_server.fusion.cost import CostModel
 
+T = TypeVar("T")
 
-class GraphBuilder:
-    def __init__(self, driver: Driver, opening: link_pb2.Open) -> None:
+
+class Builder:
+    def __init__(self, driver: Driver, opening: link_pb2.Open, sandbox: Sandbox | None) -> None:
+        self._sandbox = sandbox
         self._driver = driver
         self._device = opening.device
         description = type(self._device.description)()
@@ -40,16 +51,45 @@ class GraphBuilder:
         directory = Path(os.fsdecode(opening.cache_directory))
         self._disk = DiskCache(directory, opening.cache_bytes, "\n".join(map(str, parts)))
 
-    def build(self, descriptor: GraphDescriptor, in_child: bool) -> tuple[LoadedGraph, bool]:
+    def build(self, wanted: PrimitiveDescriptor, in_child: bool) -> tuple[Primitive, bool]:
         """Also returns whether it came from the disk."""
-        key = descriptor.SerializeToString(deterministic=True)
+        if wanted.HasField("kernel"):
+            return self._build_kernel(Kernel.from_proto(wanted.kernel))
+        name, graph = "the graph", wanted.graph
+        if wanted.HasField("op"):
+            name, graph = wanted.op.name, Graph.of_one(Op.from_proto(wanted)).proto.graph
+        return self._through_disk(
+            wanted.SerializeToString(deterministic=True),
+            lambda: self._compile(graph, in_child, explains=False),
+            lambda compiled: LoadedGraph(compiled, self._driver, name),
+        )
+
+    def _build_kernel(self, kernel: Kernel) -> tuple[Primitive, bool]:
+        if not isinstance(driver := self._driver, AcceleratorDriver):
+            raise Unimplemented(
+                "the host runs no source kernels; use gpu:0 or opencl:0", "UNSUPPORTED"
+            )
+        if (sandbox := self._sandbox) is None:
+            raise FailedPrecondition(
+                "a source kernel needs get_or_create_executor(device, sandbox=True)",
+                "NEEDS_SANDBOX",
+            )
+        platform, device = driver.platform, self._device.description
+        return self._through_disk(
+            kernel.key,
+            lambda: platform.compile_kernel(kernel),
+            lambda compiled: SourceKernel(kernel.name, compiled, platform, device, sandbox),
+        )
+
+    def _through_disk(
+        self, key: bytes, make: Callable[[], T], load: Callable[[T], Primitive]
+    ) -> tuple[Primitive, bool]:
         # The directory is as private as it must be for the machine code in it.
         if (stored := self._disk.get(key)) is not None:
-            return LoadedGraph(pickle.loads(stored), self._driver), True
-        compiled = self._compile(descriptor, in_child, explains=False)
-        loaded = LoadedGraph(compiled, self._driver)
+            return load(pickle.loads(stored)), True
+        primitive = load(compiled := make())
         self._disk.put(key, pickle.dumps(compiled))
-        return loaded, False
+        return primitive, False
 
     def explain(
         self, descriptor: GraphDescriptor, in_child: bool

@@ -1,4 +1,4 @@
-"""Answers the calls about graphs. The slow ones run on threads, beside the executor's streams."""
+"""Answers the calls that compile or plan, on threads beside the executor's streams."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from deviced.common import limits
 from deviced.v1.fusion_pb2 import ExplainResponse
-from deviced.v1.primitive_pb2 import GraphDescriptor
+from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
 from deviced_server.executor.handles import Analyses
@@ -16,24 +16,27 @@ from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.port import Caller, Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.process import yield_to_requests
+from deviced_server.executor.sandbox import Sandbox
 from deviced_server.executor.scheduler import Scheduler
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.tenant import Tenant
 from deviced_server.executor.work import describe_failure
 
 if TYPE_CHECKING:
-    from deviced_server.executor.graph_builder import GraphBuilder
+    from deviced_server.executor.builder import Builder
     from deviced_server.executor.graphs import LoadedGraph
 
 T = TypeVar("T")
 
 # A larger graph is compiled by a child process, whose start then costs less than its planning.
 _MOST_INSTRUCTIONS_IN_PROCESS = 400
+# Of the builds that leave the interpreter free. Sharing the cores, none waits for another's end.
+_MOST_AT_ONCE = 12
 _BYTES_PER_INSTRUCTION = 1024  # With an analysis or two of it.
 
 
-class GraphService:
-    """Call it with the scheduler's lock. The compiler is loaded with the first graph."""
+class Builds:
+    """Call it with the scheduler's lock. The compiler is loaded with the first call."""
 
     def __init__(
         self, port: Port, scheduler: Scheduler, pool: MemoryPool, driver: Driver, opening: pb.Open
@@ -41,21 +44,26 @@ class GraphService:
         self._port, self._scheduler, self._pool = port, scheduler, pool
         self._driver, self._opening = driver, opening
         # Apart, so that a small graph never waits for a large one.
-        cores = opening.device.description.core_count
         self._threads = {
-            is_large: ThreadPoolExecutor(cores if is_large else 1, "builder", yield_to_requests)
-            for is_large in (False, True)
+            False: ThreadPoolExecutor(
+                1 if driver.is_host else _MOST_AT_ONCE, "builder", yield_to_requests
+            ),
+            True: ThreadPoolExecutor(_MOST_AT_ONCE, "builder", yield_to_requests),
         }
+        self._sandbox = Sandbox(port.staging) if opening.sandbox else None
 
     def build(
-        self, caller: Caller, graph: GraphDescriptor, keep: Callable[[Primitive], Reply]
+        self, caller: Caller, descriptor: PrimitiveDescriptor, keep: Callable[[Primitive], Reply]
     ) -> None:
-        def finish(built: "tuple[LoadedGraph, bool]") -> Reply:
+        def finish(built: tuple[Primitive, bool]) -> Reply:
             reply = keep(built[0])
             reply.built.from_disk = built[1]
             return reply
 
-        self._start(caller, graph, lambda: self._builder.build(graph, _is_large(graph)), finish)
+        graph = descriptor.graph
+        self._start(
+            caller, graph, lambda: self._builder.build(descriptor, _is_large(graph)), finish
+        )
 
     def explain(self, caller: Caller, tenant: Tenant, wanted: pb.Explain) -> None:
         graph = GraphDescriptor.FromString(wanted.graph)
@@ -102,10 +110,10 @@ class GraphService:
         self._start(caller, descriptor, prepare, lambda _: Reply())
 
     @functools.cached_property
-    def _builder(self) -> "GraphBuilder":
-        from deviced_server.executor.graph_builder import GraphBuilder
+    def _builder(self) -> "Builder":
+        from deviced_server.executor.builder import Builder
 
-        return GraphBuilder(self._driver, self._opening)
+        return Builder(self._driver, self._opening, self._sandbox)
 
     def _start(
         self,

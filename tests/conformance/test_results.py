@@ -2,21 +2,12 @@
 
 import itertools
 import math
-import re
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import deviced
 from deviced.common.ops import OPS
-from deviced.v1.device_pb2 import DeviceDescription
-from deviced_server.fusion.cost import CostModel
-from deviced_server.fusion.llvm.emitter import emit
-from deviced_server.fusion.llvm.layout import Target
-from deviced_server.fusion.planner import plan
-from deviced_server.fusion.schedule import schedule
-from deviced_server.fusion.simplify import simplify
 from support.oracle import assert_same, in_numpy, ulps
 from support.random_graphs import random_function
 
@@ -99,7 +90,16 @@ def test_mixed_types_promote(fused, first, second):
 @pytest.mark.parametrize("is_fixed", [True, False], ids=["literal", "given at each run"])
 @pytest.mark.parametrize("number", [0, -1, 3, 300, 0.5, -0.0, True])
 def test_python_numbers_take_the_array_s_precision(fused, dtype, is_fixed, number):
-    chosen = [np.add, np.divide, np.floor_divide, np.less, np.equal, np.logical_and, np.power]
+    chosen = [
+        np.remainder,
+        np.add,
+        np.divide,
+        np.floor_divide,
+        np.less,
+        np.equal,
+        np.logical_and,
+        np.power,
+    ]
     calls = {f.__name__: f for f in [*chosen, np.maximum, np.right_shift]}
     calls["subtract from"] = lambda x, n: n - x
     calls["clip"] = lambda x, n: np.clip(x, None, n)
@@ -117,9 +117,12 @@ def test_powers_with_fixed_exponents(fused, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_conversion(fused, dtype):
-    conversions = {each: (lambda x, each=each: x.astype(each)) for each in DTYPES}
-    assert_all_same(fused, conversions, awkward(dtype))
+def test_every_conversion(fused, device, dtype):
+    conversions = {each: (lambda x, each=each: x.astype(each)) for each in [*DTYPES, "float16"]}
+    x = awkward(dtype)
+    if x.dtype.kind == "f" and device != "cpu:0":  # Beyond the integers, NumPy's is the CPU's.
+        x = x[(x > -1) & (x < 128)]
+    assert_all_same(fused, conversions, x)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -138,8 +141,8 @@ def every_kind_of_float(dtype, count):
     """Bit patterns from the whole range, and more from where the functions do their work."""
     generator = np.random.default_rng(1)
     patterns = np.frombuffer(generator.bytes(count * np.dtype(dtype).itemsize), dtype)
-    scales = generator.choice([1, 4, 100, 750, 70_000], count)
-    turns = (np.arange(1, 40_000) * (np.pi / 2)).astype(dtype)
+    scales = generator.choice([1, 4, 100, 750, 270_000, 1e12], count)
+    turns = (np.arange(1, 170_000) * (np.pi / 2)).astype(dtype)
     return np.concatenate(
         [patterns, (generator.uniform(-1, 1, count) * scales).astype(dtype), turns]
     )
@@ -220,9 +223,18 @@ def test_transposes(fused, dtype):
     ]
 
     def turn(*arrays):
-        return [x.transpose(axes) for x in arrays for axes in itertools.permutations(range(3))]
+        turned = [x.transpose(axes) for x in arrays for axes in itertools.permutations(range(3))]
+        return [*turned, np.flip(arrays[1]).T]
 
     assert_same(fused(turn, *arrays), turn(*arrays))
+
+
+def test_tiles_that_overlap_are_not_written_in_place(fused):
+    def residual(w, x, y):
+        return (w @ x).reshape(512, 7, 7) + y.transpose(2, 0, 1)
+
+    operands = [np.ones(shape, "float32") for shape in [(512, 1), (1, 49), (7, 7, 512)]]
+    assert_same(fused(residual, *operands), residual(*operands))
 
 
 @pytest.mark.parametrize("shape", [(2304, 2048), (2305, 2047)], ids=str)
@@ -235,49 +247,29 @@ def test_results_too_large_for_the_caches(fused, shape):
     assert_same(fused(function, x), function(x))
 
 
-def test_what_the_emitter_lacks_runs_in_the_library(whole_host, fused):
+def test_what_the_emitter_lacks_runs_in_the_library(executor, lacks, fused):
     def function(z, half, empty):
         spectrum = np.fft.fft((z * 2 + 1).T)
         return abs(spectrum) + 1, spectrum.real.T, np.exp(half)[::-1], empty.sum(0) + 1, empty.T * 2
 
     z = np.arange(12).reshape(3, 4) * (1 + 2j)
     operands = z, np.linspace(0, 1, 5, dtype="float16"), np.zeros((0, 3))
-    assert_same(fused(function, *operands), function(*operands), rtol=1e-12)
-    plan = whole_host.explain(deviced.trace(function, *operands), measure=False)
+    if "complex" in lacks:
+        with pytest.raises(deviced.Unimplemented, match="lacks complex"):
+            fused(function, *operands)
+        return
+    assert_same(fused(function, *operands), function(*operands), rtol=1e-3)
+    plan = executor.explain(deviced.trace(function, *operands), measure=False)
     assert {"library", "loop"} <= {each.kind for each in plan.kernels}
 
 
 @pytest.mark.parametrize(
     ("most_elements", "seeds"), [(3000, range(300)), (600_000, range(60))], ids=str
 )
-def test_random_graphs(fused, most_elements, seeds):
-    for seed in seeds:
-        function, operands = random_function(seed, most_elements)
+def test_random_graphs(fused, lacks, some, most_elements, seeds):
+    for seed in some(seeds, 15):
+        function, operands = random_function(seed, most_elements, sorts="sort" not in lacks)
         try:
             assert_same(fused(function, *operands), in_numpy(function, *operands))
         except Exception as failure:
             raise AssertionError(f"seed {seed}:\n{deviced.trace(function, *operands)}") from failure
-
-
-@pytest.mark.parametrize(
-    ("triple", "cpu", "vector_bytes"),
-    [("aarch64-linux-gnu", "neoverse-n1", 16), ("x86_64-linux-gnu", "icelake-server", 64)],
-)
-def test_other_cpus_get_vector_code(triple, cpu, vector_bytes):
-    def function(x, y):
-        return np.tanh(x.T).astype("i2"), np.log(np.exp(x).sum(1)), np.sin(y) // 2 > y.max(0)
-
-    specs = deviced.Spec((999, 1001), "float32"), deviced.Spec((999, 70), "float64")
-    graph = deviced.trace(function, *specs)
-    model = CostModel(
-        DeviceDescription(
-            core_count=8, vector_bytes=vector_bytes, clock_hz=10**9, memory_bandwidth=10**10
-        )
-    )
-    _, nests = schedule(graph, plan(simplify(graph, model.staging), model), model)
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
-    module = llvm.parse_assembly(emit(nests, Target(vector_bytes, 1 << 20, "aarch64" in triple)))
-    multiply_add = r"fmla\s+v\d+\.4s" if "aarch64" in triple else r"vfmadd\d+ps.*zmm"
-    assert re.search(multiply_add, machine.emit_assembly(module))

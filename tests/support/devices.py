@@ -1,0 +1,34 @@
+"""Which devices a run tests. One that it was told to expect must be there."""
+
+import functools
+
+import pytest
+
+import deviced
+from deviced_server.discovery import ACCELERATORS, discover
+
+EVERY_ACCELERATOR = ",".join(ACCELERATORS)
+
+
+def expected(config):
+    return list(filter(None, config.getoption("--expect-devices").lower().split(",")))
+
+
+def tested_devices(config):
+    """OpenCL is always among them, so that its absence shows as a skip."""
+    return list(dict.fromkeys(["cpu:0", "opencl:0", *_present(), *expected(config)]))
+
+
+def open_executor(config, client, device, **options):
+    try:
+        return client.get_or_create_executor(device, **options)
+    except deviced.NotFound:
+        problems = "; ".join(each for finding in client.diagnose() for each in finding.problems)
+        give_up = pytest.fail if device in expected(config) else pytest.skip
+        give_up(f"needs {device}: {problems}")
+
+
+@functools.cache
+def _present():
+    findings = discover(1, 0, ACCELERATORS)
+    return [each.devices[0].name.lower() for each in findings if each.devices]
