@@ -49,7 +49,7 @@ def test_without_a_server_the_doctor_looks_for_itself(short_dir):
     assert "No server is running" in done.stderr
     assert [len(each["devices"]) for each in (host, cuda, opencl)] == [1, 0, 0]
     assert "pocl-opencl-icd" in opencl["problems"][0]
-    assert any(each in cuda["problems"][0] for each in ("deviced[cuda]", "driver", "CUDA_VISIBLE"))
+    assert any(each in cuda["problems"][0] for each in ("extra `cuda`", "driver", "CUDA_VISIBLE"))
 
 
 def test_a_card_that_cuda_serves_is_not_listed_twice(tmp_path):

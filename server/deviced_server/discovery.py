@@ -43,7 +43,7 @@ def _ask_accelerator(backend: str, is_wanted: bool) -> Finding:
         return Finding(problems=["--accelerators leaves it out"])
     if missing := [each for each in ACCELERATORS[backend] if not importlib.util.find_spec(each)]:
         return Finding(
-            problems=[f"{missing[0]} is not installed; pip install 'deviced[{backend}]'"]
+            problems=[f"{missing[0]} is not installed; install deviced with its extra `{backend}`"]
         )
     try:
         return Finding.FromString(probe("discover", backend))

@@ -38,7 +38,7 @@ def discover() -> pb.Finding:
     try:
         architectures = nvrtc.architectures()
     except RuntimeError:
-        return pb.Finding(problems=["there is no NVRTC; pip install 'deviced[cuda]'"])
+        return pb.Finding(problems=["there is no NVRTC; install deviced with its extra `cuda`"])
     finding = pb.Finding()
     for number in range(count):
         try:

@@ -89,8 +89,8 @@ def apply(name: str, dtype: DType, *operands: str) -> str:
             return f"-{a}"
         case "bitwise_invert":
             return f"!{a}"
-        case "log1p":  # Some drivers lose a zero's sign here, and never quite reach 1 in the next.
-            return f"{a} == 0 ? {a} : log1p({a})"
+        case "log1p":  # Some drivers lose a tiny number's sign here, and miss 1 in the next.
+            return f"copysign(log1p({a}), {a})"
         case "tanh":
             return f"fabs({a}) > 20 ? copysign({literal(1, dtype)}, {a}) : tanh({a})"
         case "signbit":
