@@ -80,6 +80,25 @@ def test_random_graphs(compiled):
     assert compiled(*(deviced.trace(function, *operands) for function, operands in cases))
 
 
+def test_shared_memory_does_not_grow_with_the_number_of_folds(compiled):
+    def chained(x):
+        for _ in range(30):
+            x = x / x.sum(1, keepdims=True) + 1
+        return x, sum((x * n).sum(1) for n in range(2, 32))
+
+    ptx = compiled(deviced.trace(chained, Spec((2048, 4096), "float64")))
+    for entry in ptx.split(".entry")[1:]:
+        assert 0 < sum(map(int, re.findall(r"\.shared .*\[(\d+)\];", entry))) <= 4096
+
+
+def test_macros_of_any_name_and_the_toolkit_s_headers(nvrtc, architecture):
+    headers = ["mma.h", "cooperative_groups.h", "cuda/std/cstdint", "cub/warp/warp_reduce.cuh"]
+    source = "".join(f"#include <{each}>\n" for each in headers)
+    source += "#define T float\n#define dtype 1\n#define code 2\n__global__ void k(T* x) {}"
+    (parameter,) = nvrtc.compile_kernel(deviced.Kernel(source, "k"), architecture).parameters
+    assert Parameter.from_proto(parameter) == ("write", "f4", 0)
+
+
 def test_loads_are_wide_and_arithmetic_is_as_written(compiled):
     matrix = Spec((4096, 4096), "float32")
     ptx = compiled(deviced.trace(lambda x: (x * x + x) / x.sum(1, keepdims=True), matrix))

@@ -20,6 +20,7 @@ from deviced.common.errors import (
 )
 from deviced.common.graph import Graph
 from deviced.common.kernel import Kernel
+from deviced.common.model import OnnxModel
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
 from deviced.local import local_server
@@ -58,6 +59,7 @@ __all__ = [
     "Kernel",
     "LeaseExpired",
     "NotFound",
+    "OnnxModel",
     "Op",
     "Out",
     "PermissionDenied",

@@ -12,13 +12,14 @@ import uvloop
 from deviced.common.allocator import keep_message_buffers
 from deviced.common.errors import Error
 from deviced_server.core.device_manager import DeviceManager
+from deviced_server.core.model_store import ModelStore
 from deviced_server.core.primitive_cache import PrimitiveCache
-from deviced_server.core.runtime import Runtime, log
+from deviced_server.core.runtime import ExecutorSettings, Runtime, log
 from deviced_server.discovery import discover
 from deviced_server.executor.link_pb2 import Open
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
-from deviced_server.state import open_disk_cache
+from deviced_server.state import open_cache
 
 
 def main() -> None:
@@ -45,10 +46,7 @@ def _tune_process() -> None:
 
 async def serve(settings: Settings, devices: DeviceManager) -> None:
     cache = PrimitiveCache(settings.primitive_cache_capacity, settings.primitive_cache_bytes)
-    options = Open()
-    if settings.disk_cache_bytes and (directory := open_disk_cache(settings.state_dir)):
-        options = Open(cache_directory=bytes(directory), cache_bytes=settings.disk_cache_bytes)
-    runtime = Runtime(settings.job, devices, cache, options, settings.sandbox_idle_seconds)
+    runtime = Runtime(settings.job, devices, cache, _executor_settings(settings))
     frontend = Frontend(runtime, settings)
     stop_requested = _watch_for_stop(settings.stop_with_stdin)
     try:
@@ -63,6 +61,21 @@ async def serve(settings: Settings, devices: DeviceManager) -> None:
     finally:
         await runtime.close()
         await frontend.stop()
+
+
+def _executor_settings(settings: Settings) -> ExecutorSettings:
+    compiled, models = (
+        open_cache(settings.state_dir, name) if capacity else None
+        for name, capacity in (
+            ("compiled", settings.disk_cache_bytes),
+            ("models", settings.model_cache_bytes),
+        )
+    )
+    opening = Open()
+    if compiled:
+        opening = Open(cache_directory=bytes(compiled), cache_bytes=settings.disk_cache_bytes)
+    store = ModelStore(models, settings.model_cache_bytes)
+    return ExecutorSettings(opening, settings.sandbox_idle_seconds, store, settings.models)
 
 
 def _watch_for_stop(watch_stdin: bool) -> asyncio.Event:

@@ -1,4 +1,4 @@
-"""The server's settings, from flags and DEVICED_* variables. A bad one is refused by name."""
+"""Settings from flags, variables and the config file. A bad one is refused by name."""
 
 import argparse
 import os
@@ -14,6 +14,8 @@ from deviced.common.address import Address, TcpAddress, default_address, parse_a
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.sizes import parse_size
+from deviced_server.config import read_config
+from deviced_server.core.models import Preload
 from deviced_server.discovery import ACCELERATORS
 from deviced_server.state import default_state_dir
 
@@ -36,6 +38,8 @@ class Settings:
     primitive_cache_bytes: int
     state_dir: Path
     disk_cache_bytes: int
+    model_cache_bytes: int
+    models: list[Preload]
     drain_seconds: int
     log_level: str
     stop_with_stdin: bool
@@ -132,9 +136,11 @@ _OPTIONS = [
             "the most cached primitives; 0 turns the cache off"),
     _Option("primitive_cache_bytes", "SIZE", _size, 1 << 30, "the most bytes of cached primitives"),
     _Option("state_dir", "DIR", lambda text: Path(text).expanduser(), None,
-            "where compiled graphs are kept (default: ~/.local/state/deviced)"),
+            "where compiled code and models are kept (default: ~/.local/state/deviced)"),
     _Option("disk_cache_bytes", "SIZE", _size, 1 << 30,
             "the most bytes of compiled graphs there; 0 keeps none"),
+    _Option("model_cache_bytes", "SIZE", _size, 16 << 30,
+            "the most bytes of models' files there; 0 keeps none"),
     _Option("tls_cert", "FILE", _file, None, "a PEM certificate chain for the TCP addresses"),
     _Option("tls_key", "FILE", _file, None, "the certificate's PEM key"),
     _Option("drain_seconds", "N", _bounded(0, 86_400), 10,
@@ -146,16 +152,24 @@ _OPTIONS = [
 
 def read_settings(arguments: Sequence[str] | None = None) -> Settings:
     given = _parser().parse_args(arguments)
-    values = {option.name: _read(option, getattr(given, option.name)) for option in _OPTIONS}
+    file = given.config or os.environ.get("DEVICED_CONFIG", "").strip()
+    config, models = read_config(Path(file).expanduser()) if file else ({}, [])
+    if unknown := config.keys() - {"admin_token", *(option.name for option in _OPTIONS)}:
+        raise InvalidArgument(f"{file}: there is no setting {min(unknown)!r}", "BAD_SETTING")
+    values = {x.name: _read(x, getattr(given, x.name), config.get(x.name), file) for x in _OPTIONS}
     values["listen"] = values["listen"] or [default_address()]
     values["state_dir"] = values["state_dir"] or default_state_dir()
     key_pair = _key_pair(values.pop("tls_cert"), values.pop("tls_key"))
-    token = os.environ.get("DEVICED_ADMIN_TOKEN", "").strip()
+    token = (os.environ.get("DEVICED_ADMIN_TOKEN") or config.get("admin_token", "")).strip()
     for address in values["listen"]:
         if isinstance(address, TcpAddress):
             _check_tcp(address, token, key_pair is not None)
     return Settings(
-        **values, stop_with_stdin=given.stop_with_stdin, admin_token=token, tls_key_pair=key_pair
+        **values,
+        models=models,
+        stop_with_stdin=given.stop_with_stdin,
+        admin_token=token,
+        tls_key_pair=key_pair,
     )
 
 
@@ -175,17 +189,24 @@ def _parser() -> argparse.ArgumentParser:
             option.flag, metavar=option.metavar, action="append", help=option.help + default
         )
     parser.add_argument(
+        "--config", metavar="FILE", help="a TOML file of these settings, and of models to load"
+    )
+    parser.add_argument(
         "--stop-with-stdin", action="store_true", help="stop when the pipe on standard input closes"
     )
     return parser
 
 
-def _read(option: _Option, flags: list[str] | None) -> Any:
-    """A flag wins over its variable, and an empty variable counts as unset."""
+def _read(option: _Option, flags: list[str] | None, configured: str | None, file: str) -> Any:
+    """A flag wins over its variable, and that over the file. An empty variable counts as unset."""
     if flags:
         source, text = option.flag, ",".join(flags) if option.name == "listen" else flags[-1]
     elif not (text := os.environ.get(source := option.variable, "")).strip():
-        return option.default
+        if configured is None:
+            return option.default
+        source, text = f"{file}: {option.name}", configured
+        if option.metavar in ("FILE", "DIR"):  # A relative path starts at the file's folder.
+            text = str(Path(file).expanduser().parent / Path(text).expanduser())
     try:
         return option.read(text.strip())
     except (ValueError, OSError, Error) as cause:

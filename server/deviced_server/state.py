@@ -12,14 +12,14 @@ def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "deviced")
 
 
-def open_disk_cache(state_dir: Path) -> Path | None:
-    """Returns the directory for compiled graphs, or None if there can be none."""
-    directory = state_dir.absolute() / "compiled"
+def open_cache(state_dir: Path, name: str) -> Path | None:
+    """Returns a directory within it, or None if there can be none."""
+    directory = state_dir.absolute() / name
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)
         found = {path: path.stat() for path in (state_dir, directory)}
     except OSError as cause:
-        log.warning("compiled graphs will not outlive this server: %s", cause)
+        log.warning("%s will not outlive this server: %s", directory, cause)
         return None
     for path, status in found.items():
         # In a sticky directory, others cannot replace what is ours.

@@ -67,6 +67,7 @@ def test_what_a_kernel_prints_reaches_its_caller(sandbox, stream, capsys):
     greet = build(sandbox, "greet")
     for times, check in [
         (2, lambda text: text == "hello 0\nhello 1\n"),
+        (5000, lambda text: text == "".join(f"hello {n}\n" for n in range(5000))),
         (20_000, lambda text: len(text) < 66_000 and text.endswith("dropped]\n")),
         (1, lambda text: text == "hello 0\n"),
     ]:
@@ -101,13 +102,57 @@ def test_a_compile_error_has_the_log_and_the_line(sandbox):
         ((X, 2, 9, Out(X)), {"grid": 1.5}, "integers"),
         ((X, 2, 9, Out(X)), {"block": (1024, 1024)}, "threads in a block"),
         ((X, 2, 9, Out(X)), {"shared_bytes": 1 << 30}, "shared memory"),
-        ((X, 2, 9, Out(X)), {"timeout": 0}, "timeout"),
+        ((X, 2, 9, Out(X)), {"timeout": 0}, "a timeout is over 0 .* not 0$"),
     ],
 )
 def test_a_wrong_launch_raises_at_the_call(sandbox, stream, arguments, options, message):
     with pytest.raises(deviced.InvalidArgument, match=message):
         stream.launch(build(sandbox, "scale"), *arguments, **ONE | options)
     stream.sync()
+
+
+def test_typedefs_and_structs_are_checked_too(sandbox, stream):
+    source = """
+        typedef T real;
+        typedef struct { int a, b, c; } Triple;
+        KERNEL fill(GLOBAL real* x, real value, Triple triple, GLOBAL void* any) { x[0] = value; }
+    """
+    fill, triple = build(sandbox, "fill", source, T="float"), bytes(12)
+    assert np.asarray(stream.launch(fill, Out(X), np.float64(2), triple, X, **ONE))[0] == 2
+    with pytest.raises(deviced.InvalidArgument, match="points to float32"):
+        stream.launch(fill, Out(X.astype(float)), 2, triple, X, **ONE)
+    with pytest.raises(deviced.InvalidArgument, match="takes 12 bytes, and is given 4"):
+        stream.launch(fill, Out(X), 2, bytes(4), X, **ONE)
+
+
+def test_too_much_shared_memory_in_all_fails_only_its_launch(sandbox, stream):
+    source = """
+        KERNEL both(GLOBAL int* x SHARED_PARAMETER) {
+          SHARED_DECLARATION;
+          STATIC volatile int own[1024];
+          own[MEMBER] = shared[MEMBER] = 7;
+          x[0] = own[0] + shared[0];
+        }
+    """
+    is_cuda = sandbox.device.device_type == "GPU"
+    both = build(sandbox, "both", source, STATIC="__shared__" if is_cuda else "__local")
+    out, most = Out(Spec(1, "int32")), sandbox.device.description.max_shared_bytes
+    with pytest.raises(deviced.InvalidArgument, match=r"shared memory|CUDA refused"):
+        np.asarray(sandbox.create_stream().launch(both, out, **ONE, shared_bytes=most))
+    assert np.asarray(stream.launch(both, out, **ONE, shared_bytes=most - 8192))[0] == 14
+    if not is_cuda:
+        with pytest.raises(deviced.InvalidArgument, match="give shared_bytes"):
+            stream.launch(both, out, **ONE)
+
+
+def test_a_timeout_does_not_count_the_wait_behind_other_work(sandbox, stream):
+    scale, slow = build(sandbox, "scale"), sandbox.create_stream()
+    big = slow.upload(np.ones((1600, 1600), "float32"))
+    stream.download(stream.launch(scale, X, 1, 100, Out(X), grid=100, block=1))
+    product = slow.run("matmul", big, big)
+    wait_until(lambda: sandbox.stats().memory_in_use >= 2 * big.nbytes)
+    result = stream.launch(scale, X, 1, 100, Out(X), grid=100, block=1, timeout=1)
+    assert (np.asarray(result)[1], np.asarray(product)[0, 0]) == (101, 1600)
 
 
 def test_the_server_checks_a_launch_too(sandbox, stream):

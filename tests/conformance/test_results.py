@@ -273,3 +273,25 @@ def test_random_graphs(fused, lacks, some, most_elements, seeds):
             assert_same(fused(function, *operands), in_numpy(function, *operands))
         except Exception as failure:
             raise AssertionError(f"seed {seed}:\n{deviced.trace(function, *operands)}") from failure
+
+
+def many_folds(x):
+    for _ in range(12):
+        x = x / x.max(1, keepdims=True) + 1
+    return x, sum((x * n).max(1) + (x > n).sum(1) for n in range(2, 7))
+
+
+def test_many_reductions_of_the_same_rows(fused):
+    x = np.random.default_rng(0).random((9, 4096))
+    for found, expected in zip(fused(many_folds, x), many_folds(x), strict=True):
+        assert_same(found, expected)
+
+
+def test_shifts_of_any_type(fused):
+    def shifts(x):
+        return np.fft.fftshift(x), np.fft.ifftshift(x), np.fft.fftshift(x, axes=1)
+
+    for dtype in ("int8", "complex128"):
+        x = np.arange(60).reshape(3, 5, 4).astype(dtype)
+        for found, expected in zip(fused(shifts, x), shifts(x), strict=True):
+            assert_same(found, expected)

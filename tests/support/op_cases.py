@@ -106,7 +106,7 @@ def need_of(case):
     if "sort" in name or name == "top_k":
         return "sort"
     if "fft" in name:
-        return "fft"
+        return None if name.endswith("shift") else "fft"
     computes = not OPS[name].does_no_arithmetic
     return "complex" if computes and any(each.dtype.kind == "c" for each in specs) else None
 

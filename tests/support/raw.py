@@ -11,7 +11,7 @@ from google.rpc import error_details_pb2, status_pb2
 import deviced.session.endpoint  # noqa: F401  Loads every service.
 from deviced.v1 import array_pb2
 
-_NOUNS = "Array Container Device Event Executor Fusion Lease Primitive Queue Server Stream"
+_NOUNS = "Array Container Device Event Executor Fusion Lease Model Primitive Queue Server Stream"
 SERVICES = [
     descriptor_pool.Default().FindServiceByName(f"deviced.v1.{noun}Service")
     for noun in _NOUNS.split()

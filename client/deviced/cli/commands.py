@@ -2,14 +2,19 @@
 
 import contextlib
 import os
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deviced.cli.output import Report, fields, plain, progress_bar
 from deviced.common.errors import InvalidArgument
+from deviced.common.model import OnnxModel
 from deviced.objects.array import Array
 from deviced.objects.client import Client
+from deviced.objects.container import Storable
 from deviced.objects.executor import Executor
+from deviced.objects.stream import Stream
 
 
 def info(client: Client) -> Report:
@@ -114,26 +119,39 @@ def show_container(client: Client, name: str) -> Report:
 
 
 def put_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
-    """store a .npy file's array in a container, in place of any of that name"""
-    try:
-        values = np.lib.format.open_memmap(file, "r")
-    except ValueError as cause:
-        raise InvalidArgument(f"{file} is not a .npy file of numbers: {cause}") from None
-    if values.dtype.kind == "V":
-        raise InvalidArgument(f"{file} does not name its element type; save bfloat16 as float32")
+    """store a .npy file's array or a .onnx model in a container, in place of any of that name"""
     executor = client.get_or_create_executor(device)
-    with progress_bar(name, values.nbytes) as progress:
-        array = executor.create_stream().upload(values, progress=progress)
-    executor.container(container).update({name: array})
+    value: Storable
+    if file.lower().endswith(".onnx"):
+        value = executor.get_or_create_primitive(OnnxModel(file))
+    else:
+        values = read_array(file)
+        with progress_bar(name, values.nbytes) as progress:
+            value = executor.create_stream().upload(values, progress=progress)
+    executor.container(container).update({name: value})
     return show_container(client, container)
 
 
 def get_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
     """write a container's array to a new .npy file"""
     executor = client.get_executor(device)
-    array, stream = executor.container(container).get(name), executor.create_stream()
-    if not isinstance(array, Array):
+    if not isinstance(array := executor.container(container).get(name), Array):
         raise InvalidArgument(f"{name!r} is a primitive, and no array")
+    write_array(executor.create_stream(), array, name, file)
+    return Report({"file": file, "value": str(array._spec)})
+
+
+def read_array(file: str) -> NDArray[Any]:
+    try:
+        values: NDArray[Any] = np.lib.format.open_memmap(file, "r")
+    except ValueError as cause:
+        raise InvalidArgument(f"{file} is not a .npy file of numbers: {cause}") from None
+    if values.dtype.kind == "V":
+        raise InvalidArgument(f"{file} does not name its element type; save bfloat16 as float32")
+    return values
+
+
+def write_array(stream: Stream, array: Array, name: str, file: str) -> None:
     with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
         on_failure.callback(os.remove, file)
         with progress_bar(name, array.nbytes) as progress:
@@ -141,7 +159,6 @@ def get_array(client: Client, container: str, name: str, file: str, device: str)
         # The format has no name for bfloat16, and float32 loses nothing of it.
         np.save(out, values.astype(np.float32) if array._spec.is_for_storage else values)
         on_failure.pop_all()
-    return Report({"file": file, "value": str(array._spec)})
 
 
 def clear_containers(client: Client, names: list[str]) -> Report:

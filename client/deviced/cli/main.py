@@ -10,6 +10,7 @@ from typing import Any
 from deviced.cli import commands
 from deviced.cli.explain import explain
 from deviced.cli.output import Report, plain
+from deviced.cli.run import run as run_model
 from deviced.common.errors import Error, Unavailable
 from deviced.common.sizes import parse_size
 from deviced.local import local_server
@@ -91,13 +92,20 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--dot", action="store_true", help="print for Graphviz")
     plan.add_argument("--no-measure", dest="measure", action="store_false", help="run nothing")
 
+    model = command(top, "run", run_model)
+    model.add_argument("model", help="a .onnx file")
+    files: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME=FILE"}
+    model.add_argument("--input", dest="inputs", help="an input, from a .npy file", **files)
+    model.add_argument("--output", dest="outputs", help="an output, to a new .npy file", **files)
+    model.add_argument("--device", default="cpu:0", help="default: cpu:0")
+
     actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
     command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")
     for name, move in (("put", commands.put_array), ("get", commands.get_array)):
         transfer = command(actions, name, move)
         transfer.add_argument("container")
         transfer.add_argument("name")
-        transfer.add_argument("file", help="a .npy file")
+        transfer.add_argument("file", help="a .npy file, or to put, a .onnx one")
         transfer.add_argument("--device", default="cpu:0", help="default: cpu:0")
     command(actions, "clear", commands.clear_containers).add_argument("names", nargs="*")
 

@@ -107,9 +107,15 @@ class Parameter(NamedTuple):
             )
 
 
-def taking_arguments(parameters: Sequence[Parameter], count: int) -> list[Parameter]:
+def taking_arguments(
+    parameters: Sequence[Parameter], count: int, shared_bytes: int
+) -> list[Parameter]:
     """Returns the parameters that take an argument, of which there must be `count`."""
     taking = [each for each in parameters if each.kind != "shared"]
+    if len(taking) < len(parameters) and not shared_bytes:
+        raise InvalidArgument(
+            "the kernel has a __local pointer, so give shared_bytes", "BAD_LAUNCH"
+        )
     if len(taking) != count:
         message = f"the kernel takes {len(taking)} arguments, and is given {count}"
         raise InvalidArgument(message, "OPERAND_MISMATCH")
@@ -134,11 +140,13 @@ def check_geometry(
     for what, given, highest in (
         ("threads in a block", math.prod(block), device.max_block_threads),
         ("bytes of shared memory", shared_bytes, device.max_shared_bytes),
-        ("seconds for a timeout", timeout, limits.MAX_LEASE_SECONDS),
     ):
         if not 0 <= given <= highest:
             message = f"this device takes up to {highest:,} {what}, and not {given:,}"
             raise InvalidArgument(message, "BAD_LAUNCH")
+    if not 0 < timeout <= limits.MAX_LEASE_SECONDS:
+        message = f"a timeout is over 0 and up to {limits.MAX_LEASE_SECONDS:,} s, not {timeout:g}"
+        raise InvalidArgument(message, "BAD_LAUNCH")
 
 
 def mismatch(position: int, complaint: str) -> InvalidArgument:

@@ -97,6 +97,8 @@ class Spec(_SpecFields):
         return f"Spec({self.shape}, '{self.dtype}')"
 
     def __str__(self) -> str:
+        if self is UNKNOWN:
+            return "unknown until it has run"
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
     @property
@@ -124,3 +126,7 @@ class Spec(_SpecFields):
     @classmethod
     def from_proto(cls, spec: array_pb2.ArraySpec) -> Self:
         return cls(spec.shape[:], dtype_from_proto(spec.dtype))
+
+
+# That of a model's output, or of an op on one, until it has run. It equals no other.
+UNKNOWN: Spec = tuple.__new__(Spec, ((-1,), np.dtype(bool), 0))

@@ -16,6 +16,7 @@ SCALAR_TYPES: dict[type, pb.ScalarType.ValueType] = {
     complex: pb.SCALAR_TYPE_COMPLEX,
     type(None): pb.SCALAR_TYPE_NONE,
 }
+PYTHON_TYPES = {number: kind for kind, number in SCALAR_TYPES.items()}
 _WIRE_INTEGERS = range(-(1 << 63), 1 << 64)
 
 
@@ -50,8 +51,8 @@ def unpack_scalar(scalar: pb.Scalar) -> Scalar:
 
 
 def pack_attribute(value: Any, into: pb.Attribute) -> None:
-    if isinstance(value, str):
-        into.text = value
+    if isinstance(value, str) or value is ...:
+        into.text = "..." if value is ... else value
     elif isinstance(value, tuple):
         into.list.SetInParent()
         for item in value:
@@ -67,7 +68,7 @@ def unpack_attribute(attribute: pb.Attribute) -> Any:
         case "scalar":
             return unpack_scalar(attribute.scalar)
         case "text":
-            return attribute.text
+            return ... if attribute.text == "..." else attribute.text
         case "list":
             return tuple(map(unpack_attribute, attribute.list.items))
         case "slice":

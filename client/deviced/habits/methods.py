@@ -48,7 +48,7 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
 
 def _power(self: OnDevice, exponent: Any) -> Any:
     """As in NumPy, where `x ** 2` has the type of a square, and `np.power(x, 2)` need not."""
-    if type(exponent) is int and exponent == 2 and self.ndim:
+    if type(exponent) is int and exponent == 2 and not self._is_scalar:
         return run("square", self)
     return _forward("pow")(self, exponent)
 

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from deviced.common.spec import Spec
+from deviced.common.errors import FailedPrecondition
+from deviced.common.spec import UNKNOWN, Spec
 from deviced.habits.methods import Habits
 from deviced.objects import current, downloads
 from deviced.objects.handle import Handle
+from deviced.objects.uploads import Progress
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -20,14 +22,44 @@ class Array(Handle, Habits):
     NumPy's operators, methods and functions work on it, and queue on the current stream.
     """
 
-    __slots__ = ("_spec", "_stream")
+    __slots__ = ("_known", "_stream")
 
     _RANK = 1
 
     def __init__(self, executor: "Executor[Any]", handle: int, spec: Spec) -> None:
         self._executor = executor
         self._handle = handle
-        self._spec = spec
+        self._known = spec
+
+    def spec(self, timeout: float | None = None) -> Any:
+        """Returns the shape and type. For a model's output, or an op on one, it waits for them.
+
+        So do `shape` and `dtype` on the blocking client. Under asyncio, await this first.
+        """
+        return self._executor._session.drive(self._await_spec(timeout))
+
+    async def _await_spec(self, timeout: float | None) -> Spec:
+        if self._known is UNKNOWN:
+            promise = self._executor._queue.sync(self._live_handle())
+            self._known = Spec.from_proto(
+                (await self._executor._session.answer(promise, timeout)).spec
+            )
+        return self._known
+
+    @property
+    def _spec(self) -> Spec:  # type: ignore[override]
+        if self._known is UNKNOWN:
+            if not self._executor._session.transport.blocks:
+                message = (
+                    "this needs the shape of an array that has not run; `await array.spec()` first"
+                )
+                raise FailedPrecondition(message, "UNKNOWN_SHAPE")
+            self.spec()
+        return self._known
+
+    @property
+    def _is_scalar(self) -> bool:
+        return not self._known.ndim
 
     def free(self) -> None:
         """Gives the array up now. Work that is already queued still gets it."""
@@ -35,7 +67,7 @@ class Array(Handle, Habits):
 
     def __repr__(self) -> str:
         state = "" if self._handle else ", freed"
-        return f"<Array {self._spec} on {self._executor.device.local_name}{state}>"
+        return f"<Array {self._known} on {self._executor.device.local_name}{state}>"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("an Array's values are on its device; download it to use them here")
@@ -50,8 +82,26 @@ class Array(Handle, Habits):
             raise ValueError(
                 "an Array's values are on its device, and cannot be had without a copy"
             )
-        download = downloads.download(self._executor, self._live_handle(), self._spec)
-        return np.asarray(session.drive(download), dtype)
+        return np.asarray(session.drive(self._download()), dtype)
+
+    async def _download(
+        self,
+        out: NDArray[Any] | None = None,
+        timeout: float | None = None,
+        progress: Progress | None = None,
+    ) -> NDArray[Any]:
+        executor, handle = self._executor, self._live_handle()
+        may_guess = self._known is UNKNOWN and out is None and progress is None
+        if may_guess and (small := await downloads.if_small(executor, handle, timeout)) is not None:
+            self._known = Spec(small.shape, small.dtype)
+            return small
+        spec = await self._await_spec(timeout) if self._known is UNKNOWN else self._known
+        try:
+            return await downloads.download(
+                executor, self._live_handle(), spec, out, timeout, progress
+            )
+        finally:
+            del self  # A cancelled call's traceback can outlive it by long.
 
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
         # Arrays keep a default stream alive. If its executor did, the two would form a cycle, and

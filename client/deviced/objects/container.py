@@ -68,6 +68,18 @@ class Container(Remote[Mode]):
         )
 
     @waits
+    async def get_many(self, *names: str) -> list[Any]:
+        """Like `get` for several names, as they stand at one moment, between `update`s."""
+        slots = {name: self._new_slot(name) for name in names}
+        handles = {name: slot._handle for name, slot in slots.items()}
+        request = pb.GetResourcesRequest(
+            scope=self._executor._scope(), container=self.name, handles=handles
+        )
+        response = await self._executor._call(self._stub.GetResources, request)
+        found = {each.name: self._fill(slots[each.name], each) for each in response.resources}
+        return [found[name] for name in names]
+
+    @waits
     async def get_or_create(
         self, name: str, load: abc.Callable[[], Any], timeout: float | None = None
     ) -> Any:

@@ -49,6 +49,22 @@ async def download(
         return result if out is None or is_direct else _deliver(result, out)
 
 
+async def if_small(
+    executor: "Executor[Any]", array: int, timeout: float | None
+) -> NDArray[Any] | None:
+    """Fetches an array of unknown spec in one round trip, unless it proves too large for that."""
+    if executor._session.outbox.unanswered * limits.MAX_READ_BYTES > _MAX_RESERVED_BYTES:
+        return None
+    try:
+        answer = await executor._session.answer(executor._queue.read(array), timeout)
+    except InvalidArgument as error:
+        if error.reason != "OVER_LIMIT":
+            raise
+        return None
+    shape, dtype, _ = Spec.from_proto(answer.spec)
+    return np.ndarray(shape, dtype, answer.data).copy()
+
+
 async def _read_inline(
     executor: "Executor[Any]",
     array: int,

@@ -6,10 +6,12 @@ from typing import TypeVar
 
 from deviced.common import limits
 from deviced.common.descriptors import Descriptor
-from deviced.common.errors import InvalidArgument
+from deviced.common.errors import FailedPrecondition, InvalidArgument
 from deviced.common.graph import Graph
 from deviced.common.kernel import Kernel
+from deviced.common.model import NEEDS_BYTES, OnnxModel
 from deviced.common.ops import Op
+from deviced.objects import models
 from deviced.objects.array import Array
 from deviced.objects.container import Container
 from deviced.objects.fusion import Explanation, FusionAnalyses
@@ -72,7 +74,12 @@ class Executor(Remote[Mode]):
             hold=primitive._handle,
         )
         stub = self._session.stubs.primitives
-        response = await self._call(stub.GetOrCreatePrimitive, request)
+        try:
+            response = await self._call(stub.GetOrCreatePrimitive, request)
+        except FailedPrecondition as error:
+            if error.reason != NEEDS_BYTES or not isinstance(primitive.descriptor, OnnxModel):
+                raise
+            response = await models.upload(self, request, primitive.descriptor)
         primitive.cache_status = _STATUSES[response.cache_status]
         return self._with_captured(primitive._learn(response.primitive))
 
@@ -164,7 +171,7 @@ class Executor(Remote[Mode]):
 
 
 def _descriptor_of(given: Descriptor | Primitive) -> Descriptor:
-    check_type(given, (Op, Graph, Kernel, Primitive), "a primitive's lookup")
+    check_type(given, (Op, Graph, Kernel, OnnxModel, Primitive), "a primitive's lookup")
     return given.descriptor if isinstance(given, Primitive) else given
 
 

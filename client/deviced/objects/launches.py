@@ -52,7 +52,7 @@ def geometry(grid: Sizes, block: Sizes, shared_bytes: int, timeout: float, devic
         raise InvalidArgument(
             f"a launch's sizes are integers, and its timeout a number: {cause}", "BAD_LAUNCH"
         ) from None
-    kernel.check_geometry(grid, block, shared_bytes, timeout or -1, device)
+    kernel.check_geometry(grid, block, shared_bytes, timeout, device)
     return Launch(grid=grid, block=block, shared_bytes=shared_bytes, timeout_seconds=timeout)
 
 
@@ -64,7 +64,7 @@ def pack(
     upload: Callable[[Any], Array],
 ) -> Packed:
     packed = Packed(launch, [], [])
-    taking = kernel.taking_arguments(parameters, len(arguments))
+    taking = kernel.taking_arguments(parameters, len(arguments), launch.shared_bytes)
     for position, (parameter, given) in enumerate(zip(taking, arguments, strict=True)):
         argument = launch.arguments.add()
         if isinstance(given, Out):

@@ -12,12 +12,14 @@ from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument
 from deviced.common.graph import Graph
 from deviced.common.kernel import DEFAULT_TIMEOUT_SECONDS, Kernel
+from deviced.common.model import OnnxModel
 from deviced.common.ops import OPS, Op, Operand
+from deviced.common.ops.late import LateOp
 from deviced.common.ops.op import arrange, op_for
-from deviced.common.spec import Spec
+from deviced.common.spec import UNKNOWN, Spec
 from deviced.common.values import SCALAR_TYPES, Scalar
 from deviced.habits.base import holds_device_arrays
-from deviced.objects import current, downloads, launches, signatures, uploads
+from deviced.objects import current, launches, models, signatures, uploads
 from deviced.objects.array import Array
 from deviced.objects.event import Event
 from deviced.objects.handle import Handle, check_type
@@ -148,11 +150,13 @@ class Stream(Handle, Scoped[Mode]):
     @overload
     def run(self, op: str, /, *operands: Any, **attributes: Any) -> Array: ...
     @overload
-    def run(self, op: Op | Graph | Primitive, /, *operands: Any) -> Any: ...
+    def run(self, op: Op | Graph | Primitive, /, *operands: Any, **inputs: Any) -> Any: ...
     @overload
     def run(self, op: Callable[..., Any], /, *operands: Any, **attributes: Any) -> Any: ...
     def run(self, op: Any, /, *operands: Any, **attributes: Any) -> Any:
         """Queues an op, a primitive or a NumPy function, and returns its result or results.
+
+        A model takes a dict of inputs, and gives a dict of outputs.
 
         An operand is an Array, a Python number, or anything that `upload` takes. A function is
         traced at each call and compiled once, and gets its keyword arguments as they are.
@@ -165,12 +169,14 @@ class Stream(Handle, Scoped[Mode]):
             graph, leaves, returned = trace_call(op, operands, attributes, self.upload)
             results = self._queue_run(graph, 0, (*leaves, *graph.captured), {})
             return nests.rebuild(_layouts(graph)[1], iter(results), returned)
+        if isinstance(getattr(op, "descriptor", op), OnnxModel):
+            return self._run_model(op, operands, attributes)
         if isinstance(getattr(op, "descriptor", op), Kernel):
             raise InvalidArgument("a source kernel is run by `launch`", "BAD_TYPE")
         check_type(op, (Op, Graph, Primitive), "run, besides an op's name or a function,")
         if isinstance(op, Primitive):
             descriptor, held, captured = op.descriptor, op._handle_on(self.parent), op._captured
-            assert not isinstance(descriptor, Kernel)
+            assert isinstance(descriptor, Op | Graph)
         else:
             descriptor, held, captured = op, 0, op.captured if isinstance(op, Graph) else ()
         if isinstance(descriptor, Op) and descriptor.name in _REARRANGED:
@@ -186,11 +192,16 @@ class Stream(Handle, Scoped[Mode]):
         return nests.rebuild(of_results, iter(results))
 
     def _queue_run(
-        self, op: str | Op | Graph, held: int, operands: Sequence[Any], attributes: dict[str, Any]
+        self,
+        op: str | Op | LateOp | Graph,
+        held: int,
+        operands: Sequence[Any],
+        attributes: dict[str, Any],
     ) -> Any:
         """Returns an op's one result, or else a tuple."""
         executor = self._executor
         stream = self._handle or self._live_handle()
+        is_named = type(op) is str
         uploaded: list[Array] = []  # Kept until the command that names them is queued.
         described: list[Operand] = []
         inputs: list[int] = []
@@ -204,18 +215,19 @@ class Stream(Handle, Scoped[Mode]):
                 uploaded.append(operand := self.upload(operand))
             if operand._executor is not executor or not operand._handle:
                 operand._handle_on(executor)
-            described.append(operand._spec)
+            described.append(operand._known if is_named else operand._spec)  # An op need not wait.
             inputs.append(operand._handle)
 
-        if isinstance(op, str):
-            op = op_for(op, described, attributes)
-        else:
+        if not isinstance(op, str):
+            assert not isinstance(op, LateOp)
             signatures.fit(op, described, scalars)
+        else:
+            op = (LateOp if UNKNOWN in described else op_for)(op, described, attributes)
         if scalars:
             op.check_scalars(scalars)  # On the device, a bad one would fail the stream.
 
         specs, new_handle = op.outputs, self._session.new_handle
-        if len(specs) == 1 and type(op) is Op:
+        if len(specs) == 1 and type(op) is not Graph:
             result: Any = Array(executor, new_handle(), specs[0])
             outputs = [result._handle]
         else:
@@ -225,6 +237,26 @@ class Stream(Handle, Scoped[Mode]):
         self._queue.run(stream, held or op.key, inputs, scalars, outputs, weight)
         self._spend(weight)
         return result
+
+    def _run_model(
+        self, model: Primitive | OnnxModel, operands: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> dict[str, Array]:
+        if isinstance(model, OnnxModel):
+            raise InvalidArgument(
+                "run takes what get_or_create_primitive(model) returns", "BAD_TYPE"
+            )
+        executor = self._executor
+        stream, held = self._live_handle(), model._handle_on(executor)
+        given = models.inputs_in_order(model.inputs, operands, keywords)
+        arrays = [each if type(each) is Array else self.upload(each) for each in given]
+        for (name, info), array in zip(model.inputs.items(), arrays, strict=True):
+            info.check(name, array._known)
+        inputs = [each._handle_on(executor) for each in arrays]
+        results = {x: Array(executor, self._session.new_handle(), UNKNOWN) for x in model.outputs}
+        weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
+        self._queue.run(stream, held, inputs, (), [x._handle for x in results.values()], weight)
+        self._spend(weight)
+        return results
 
     def launch(
         self,
@@ -288,11 +320,9 @@ class Stream(Handle, Scoped[Mode]):
     ) -> NDArray[Any]:
         """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
         check_type(array, Array, "download")
-        handle = array._handle_on(self._executor)
+        array._handle_on(self._executor)
         try:
-            return await downloads.download(
-                self._executor, handle, array._spec, out, timeout, progress
-            )
+            return await array._download(out, timeout, progress)
         finally:
             del array  # A cancelled call's traceback can outlive it by long.
 

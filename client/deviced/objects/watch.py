@@ -1,7 +1,7 @@
 """Changes of devices' health and incarnation, as they happen."""
 
 import contextlib
-from typing import Any, Self
+from typing import Self
 
 from deviced.common.errors import Unavailable
 from deviced.objects.mode import Mode, Scoped
@@ -33,10 +33,10 @@ class DeviceWatch(Scoped[Mode]):
         return self
 
     async def __anext__(self) -> Device:
-        response: Any = await self._read()
-        if response is None:
-            raise Unavailable("the server has stopped")
-        return device_record(response.device)
+        with contextlib.suppress(Unavailable):
+            if (response := await self._read()) is not None:
+                return device_record(response.device)
+        raise Unavailable("the server has stopped, or the connection to it is lost")
 
     async def _leave(self, *, cleanly: bool) -> None:
         self._call.close()

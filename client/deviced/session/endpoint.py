@@ -25,6 +25,7 @@ from deviced.v1 import (
     executor_pb2_grpc,
     fusion_pb2_grpc,
     lease_pb2_grpc,
+    model_pb2_grpc,
     primitive_pb2_grpc,
     queue_pb2_grpc,
     server_pb2_grpc,
@@ -96,10 +97,11 @@ class Endpoint:
 
 
 class BulkStubs:
-    """ArrayService, with its chunks left encoded for `deviced.common.chunks`."""
+    """ModelService; and ArrayService, with its chunks left encoded for `deviced.common.chunks`."""
 
     def __init__(self, channel: grpc.Channel) -> None:
         service = f"/{array_pb2.DESCRIPTOR.services_by_name['ArrayService'].full_name}"
+        self.models = model_pb2_grpc.ModelServiceStub(channel)
         self.upload: Any = channel.stream_unary(f"{service}/Upload")
         self.download: grpc.UnaryStreamMultiCallable[array_pb2.DownloadRequest, bytes] = (
             channel.unary_stream(f"{service}/Download", array_pb2.DownloadRequest.SerializeToString)

@@ -196,6 +196,72 @@ class GetResourceResponse(_message.Message):
 Global___GetResourceResponse: _TypeAlias = GetResourceResponse  # noqa: Y015
 
 @_typing.final
+class GetResourcesRequest(_message.Message):
+    """The request of GetResources."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HandlesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+    SCOPE_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    HANDLES_FIELD_NUMBER: _builtins.int
+    container: _builtins.str
+    @_builtins.property
+    def scope(self) -> _lease_pb2.Scope: ...
+    @_builtins.property
+    def handles(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """A new handle for each name."""
+
+    def __init__(
+        self,
+        *,
+        scope: _lease_pb2.Scope | None = ...,
+        container: _builtins.str = ...,
+        handles: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scope", b"scope"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "handles", b"handles", "scope", b"scope"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GetResourcesRequest: _TypeAlias = GetResourcesRequest  # noqa: Y015
+
+@_typing.final
+class GetResourcesResponse(_message.Message):
+    """The response of GetResources."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resource]: ...
+    def __init__(
+        self,
+        *,
+        resources: _abc.Iterable[Global___Resource] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___GetResourcesResponse: _TypeAlias = GetResourcesResponse  # noqa: Y015
+
+@_typing.final
 class GetOrCreateResourceRequest(_message.Message):
     """The request of GetOrCreateResource."""
 

@@ -50,6 +50,11 @@ class ContainerServiceStub(object):
                 request_serializer=deviced_dot_v1_dot_container__pb2.GetResourceRequest.SerializeToString,
                 response_deserializer=deviced_dot_v1_dot_container__pb2.GetResourceResponse.FromString,
                 _registered_method=True)
+        self.GetResources = channel.unary_unary(
+                '/deviced.v1.ContainerService/GetResources',
+                request_serializer=deviced_dot_v1_dot_container__pb2.GetResourcesRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_container__pb2.GetResourcesResponse.FromString,
+                _registered_method=True)
         self.GetOrCreateResource = channel.unary_stream(
                 '/deviced.v1.ContainerService/GetOrCreateResource',
                 request_serializer=deviced_dot_v1_dot_container__pb2.GetOrCreateResourceRequest.SerializeToString,
@@ -95,6 +100,13 @@ class ContainerServiceServicer(object):
 
     def GetResource(self, request, context):
         """Gives the caller a handle to a resource, or NOT_FOUND. No bytes are copied.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetResources(self, request, context):
+        """Like GetResource for several, as they stand at one moment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,6 +162,11 @@ def add_ContainerServiceServicer_to_server(servicer, server):
                     servicer.GetResource,
                     request_deserializer=deviced_dot_v1_dot_container__pb2.GetResourceRequest.FromString,
                     response_serializer=deviced_dot_v1_dot_container__pb2.GetResourceResponse.SerializeToString,
+            ),
+            'GetResources': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetResources,
+                    request_deserializer=deviced_dot_v1_dot_container__pb2.GetResourcesRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_container__pb2.GetResourcesResponse.SerializeToString,
             ),
             'GetOrCreateResource': grpc.unary_stream_rpc_method_handler(
                     servicer.GetOrCreateResource,
@@ -237,6 +254,33 @@ class ContainerService(object):
             '/deviced.v1.ContainerService/GetResource',
             deviced_dot_v1_dot_container__pb2.GetResourceRequest.SerializeToString,
             deviced_dot_v1_dot_container__pb2.GetResourceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetResources(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.ContainerService/GetResources',
+            deviced_dot_v1_dot_container__pb2.GetResourcesRequest.SerializeToString,
+            deviced_dot_v1_dot_container__pb2.GetResourcesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class ContainerServiceStub:
     """Stores all of the resources or none, once the arrays among them are complete."""
     GetResource: _grpc.UnaryUnaryMultiCallable[_container_pb2.GetResourceRequest, _container_pb2.GetResourceResponse]
     """Gives the caller a handle to a resource, or NOT_FOUND. No bytes are copied."""
+    GetResources: _grpc.UnaryUnaryMultiCallable[_container_pb2.GetResourcesRequest, _container_pb2.GetResourcesResponse]
+    """Like GetResource for several, as they stand at one moment."""
     GetOrCreateResource: _grpc.UnaryStreamMultiCallable[_container_pb2.GetOrCreateResourceRequest, _container_pb2.GetOrCreateResourceResponse]
     """Like GetResource, but where the resource is absent, one of the callers is asked to create it
     while the others wait. That caller gets a response with no resource, keeps the call open and
@@ -73,6 +75,8 @@ class ContainerServiceAsyncStub(ContainerServiceStub):
     """Stores all of the resources or none, once the arrays among them are complete."""
     GetResource: _aio.UnaryUnaryMultiCallable[_container_pb2.GetResourceRequest, _container_pb2.GetResourceResponse]  # type: ignore[assignment]
     """Gives the caller a handle to a resource, or NOT_FOUND. No bytes are copied."""
+    GetResources: _aio.UnaryUnaryMultiCallable[_container_pb2.GetResourcesRequest, _container_pb2.GetResourcesResponse]  # type: ignore[assignment]
+    """Like GetResource for several, as they stand at one moment."""
     GetOrCreateResource: _aio.UnaryStreamMultiCallable[_container_pb2.GetOrCreateResourceRequest, _container_pb2.GetOrCreateResourceResponse]  # type: ignore[assignment]
     """Like GetResource, but where the resource is absent, one of the callers is asked to create it
     while the others wait. That caller gets a response with no resource, keeps the call open and
@@ -112,6 +116,14 @@ class ContainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_container_pb2.GetResourceResponse, _abc.Awaitable[_container_pb2.GetResourceResponse]]:
         """Gives the caller a handle to a resource, or NOT_FOUND. No bytes are copied."""
+
+    @_abc_1.abstractmethod
+    def GetResources(
+        self,
+        request: _container_pb2.GetResourcesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_container_pb2.GetResourcesResponse, _abc.Awaitable[_container_pb2.GetResourcesResponse]]:
+        """Like GetResource for several, as they stand at one moment."""
 
     @_abc_1.abstractmethod
     def GetOrCreateResource(

@@ -112,24 +112,32 @@ class PrimitiveDescriptor(_message.Message):
     OP_FIELD_NUMBER: _builtins.int
     GRAPH_FIELD_NUMBER: _builtins.int
     KERNEL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    LATE_OP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def op(self) -> Global___OpDescriptor: ...
     @_builtins.property
     def graph(self) -> Global___GraphDescriptor: ...
     @_builtins.property
     def kernel(self) -> Global___KernelDescriptor: ...
+    @_builtins.property
+    def model(self) -> Global___ModelDescriptor: ...
+    @_builtins.property
+    def late_op(self) -> Global___LateOpDescriptor: ...
     def __init__(
         self,
         *,
         op: Global___OpDescriptor | None = ...,
         graph: Global___GraphDescriptor | None = ...,
         kernel: Global___KernelDescriptor | None = ...,
+        model: Global___ModelDescriptor | None = ...,
+        late_op: Global___LateOpDescriptor | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "op", b"op"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "late_op", b"late_op", "model", b"model", "op", b"op"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "op", b"op"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "kernel", b"kernel", "kind", b"kind", "late_op", b"late_op", "model", b"model", "op", b"op"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op", "graph", "kernel"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["op", "graph", "kernel", "model", "late_op"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -414,6 +422,157 @@ class KernelParameter(_message.Message):
 Global___KernelParameter: _TypeAlias = KernelParameter  # noqa: Y015
 
 @_typing.final
+class ModelDescriptor(_message.Message):
+    """An ONNX model, by the digests of its files."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelFile]:
+        """Its own file, and then those of its external data, sorted by path."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[Global___ModelFile] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ModelDescriptor: _TypeAlias = ModelDescriptor  # noqa: Y015
+
+@_typing.final
+class ModelFile(_message.Message):
+    """One file of a model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """As the model refers to it, without "." parts. Empty for the model's own file."""
+    size_bytes: _builtins.int
+    sha256: _builtins.str
+    """In lower-case hex."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "sha256", b"sha256", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ModelFile: _TypeAlias = ModelFile  # noqa: Y015
+
+@_typing.final
+class TensorInfo(_message.Message):
+    """A model's input or output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _array_pb2.DataType.ValueType
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dimension]:
+        """Empty if it has no axes, or does not declare them."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _array_pb2.DataType.ValueType = ...,
+        shape: _abc.Iterable[Global___Dimension] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___TensorInfo: _TypeAlias = TensorInfo  # noqa: Y015
+
+@_typing.final
+class Dimension(_message.Message):
+    """One axis of a model's input or output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    name: _builtins.str
+    """It varies. The name, such as "batch_size", may be empty."""
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "size", b"size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["size", "name"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Dimension: _TypeAlias = Dimension  # noqa: Y015
+
+@_typing.final
+class LateOpDescriptor(_message.Message):
+    """A built-in op on arrays of any shape and type, which are taken when it runs. This is how an op is
+    queued on a model's output. Its own results have no spec until then either.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Attribute: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Attribute | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OPERANDS_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def operands(self) -> _containers.RepeatedScalarFieldContainer[Global___ScalarType.ValueType]:
+        """For each operand, its scalar type, or SCALAR_TYPE_UNSPECIFIED for an array."""
+
+    @_builtins.property
+    def attributes(self) -> _containers.MessageMap[_builtins.str, Global___Attribute]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        operands: _abc.Iterable[Global___ScalarType.ValueType] | None = ...,
+        attributes: _abc.Mapping[_builtins.str, Global___Attribute] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "name", b"name", "operands", b"operands"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___LateOpDescriptor: _TypeAlias = LateOpDescriptor  # noqa: Y015
+
+@_typing.final
 class Operand(_message.Message):
     """What an op takes at one position."""
 
@@ -510,7 +669,7 @@ class Attribute(_message.Message):
     LIST_FIELD_NUMBER: _builtins.int
     SLICE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Also the name of an element type, such as "float32"."""
+    """Also the name of an element type, such as "float32", and in an index, "..."."""
     @_builtins.property
     def scalar(self) -> Global___Scalar: ...
     @_builtins.property
@@ -605,6 +764,8 @@ class Primitive(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     HITS_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    MODEL_INPUTS_FIELD_NUMBER: _builtins.int
+    MODEL_OUTPUTS_FIELD_NUMBER: _builtins.int
     executor_id: _builtins.int
     digest: _builtins.str
     """The SHA-256 of the descriptor, in hex."""
@@ -616,12 +777,18 @@ class Primitive(_message.Message):
     def primitive_descriptor(self) -> Global___PrimitiveDescriptor: ...
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_array_pb2.ArraySpec]:
-        """The arrays that a run produces."""
+        """The arrays that a run produces, unless only the run will tell."""
 
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___KernelParameter]:
         """A source kernel's."""
 
+    @_builtins.property
+    def model_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]:
+        """A model's, in the order in which a Run command takes and gives them."""
+
+    @_builtins.property
+    def model_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     def __init__(
         self,
         *,
@@ -632,10 +799,12 @@ class Primitive(_message.Message):
         size_bytes: _builtins.int = ...,
         hits: _builtins.int = ...,
         parameters: _abc.Iterable[Global___KernelParameter] | None = ...,
+        model_inputs: _abc.Iterable[Global___TensorInfo] | None = ...,
+        model_outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "executor_id", b"executor_id", "hits", b"hits", "outputs", b"outputs", "parameters", b"parameters", "primitive_descriptor", b"primitive_descriptor", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "executor_id", b"executor_id", "hits", b"hits", "model_inputs", b"model_inputs", "model_outputs", b"model_outputs", "outputs", b"outputs", "parameters", b"parameters", "primitive_descriptor", b"primitive_descriptor", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Primitive: _TypeAlias = Primitive  # noqa: Y015

@@ -455,7 +455,7 @@ class Answer(_message.Message):
     def error(self) -> _error_pb2.Error: ...
     @_builtins.property
     def spec(self) -> _array_pb2.ArraySpec:
-        """For a Read that left max_bytes at 0. One that gave it knows the spec."""
+        """For a sync of an array, and for a Read that left max_bytes at 0."""
 
     def __init__(
         self,

@@ -1,11 +1,14 @@
 """An open executor, as the server sees it."""
 
+import contextlib
 import io
 import time
 
 from deviced.common.errors import Error
+from deviced.common.model import OnnxModel
 from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
 from deviced_server.core.containers import Containers, PinnedArray
+from deviced_server.core.model_store import ModelStore, path_in
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.executor import link_pb2
 from deviced_server.executor.link import Link, Pin
@@ -18,11 +21,18 @@ def key_of(device: device_pb2.Device, sandbox: bool) -> str:
 
 class Executor:
     def __init__(
-        self, number: int, device: device_pb2.Device, link: Link, job: str, sandbox: bool
+        self,
+        number: int,
+        device: device_pb2.Device,
+        link: Link,
+        job: str,
+        sandbox: bool,
+        models: ModelStore,
     ) -> None:
         self.id = number
         self.device = device
         self.link = link
+        self.models = models
         self.containers = Containers(default_name=job)
         self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device, sandbox=sandbox)
         self.key = key_of(device, sandbox)
@@ -32,11 +42,16 @@ class Executor:
     async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
         pin = self.link.new_pin()
         build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor.SerializeToString())
-        self.builds += 1
-        try:
-            built = (await self.link.ask(link_pb2.Call(build=build))).built
-        finally:
-            self.builds -= 1
+        with contextlib.ExitStack() as until_built:
+            if descriptor.HasField("model"):
+                model = OnnxModel.from_proto(descriptor.model)
+                folder, build.is_new = until_built.enter_context(self.models.loading(model))
+                build.model_file = bytes(path_in(folder, descriptor.model.files[0], model))
+            self.builds += 1
+            try:
+                built = (await self.link.ask(link_pb2.Call(build=build))).built
+            finally:
+                self.builds -= 1
         self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
         # The server holds the descriptor twice: here, and as the cache's key.
         info = primitive_pb2.Primitive(
@@ -44,6 +59,8 @@ class Executor:
             primitive_descriptor=descriptor,
             outputs=built.outputs,
             parameters=built.parameters,
+            model_inputs=built.model_inputs,
+            model_outputs=built.model_outputs,
             size_bytes=built.size_bytes + 2 * len(build.primitive_descriptor),
         )
         return Primitive(info, pin, built.from_disk)

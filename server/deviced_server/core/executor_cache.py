@@ -35,4 +35,4 @@ class ExecutorCache(Generic[E]):
         return await self._openings.run(device, open_and_keep)
 
     def forget(self, device: str) -> None:
-        del self._open[device]
+        self._open.pop(device, None)  # It may end before its opening does.

@@ -1,15 +1,17 @@
 """The one cache of built primitives: least recently used, bounded by entries and by bytes."""
 
+import asyncio
 import contextlib
 import hashlib
 import itertools
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from deviced.common import limits
-from deviced.common.errors import Error, InvalidArgument
+from deviced.common.errors import Error, InvalidArgument, ResourceExhausted
 from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.single_flight import SingleFlight
 from deviced_server.executor.link import Pin
@@ -19,6 +21,7 @@ Key = tuple[int, bytes]  # An executor's id, and a descriptor's canonical bytes.
 _LARGER_KINDS: dict[str | None, tuple[str, int]] = {
     "graph": ("in a graph", limits.MAX_GRAPH_BYTES),
     "kernel": ("of source", limits.MAX_SOURCE_BYTES),
+    "model": ("in a model's descriptor", limits.MAX_GRAPH_BYTES),
 }
 
 _serials = itertools.count(1)
@@ -38,6 +41,10 @@ class Primitive:
     def size_bytes(self) -> int:
         return self.info.size_bytes
 
+    @property
+    def is_model(self) -> bool:
+        return self.info.primitive_descriptor.HasField("model")
+
     def describe(self) -> pb.Primitive:
         self.info.hits = self.hits
         return self.info
@@ -55,6 +62,8 @@ class PrimitiveCache:
     def __init__(self, capacity: int, byte_capacity: int) -> None:
         self._entries: OrderedDict[Key, Primitive] = OrderedDict()
         self._builds: SingleFlight[Key, Primitive] = SingleFlight()
+        # A model that is held is found again after its eviction, and never loaded twice.
+        self._models = weakref.WeakValueDictionary[Key, Primitive]()
         self._hits = 0  # Apart from the rest, as a protobuf field is slow to count in.
         self._stats = pb.PrimitiveCacheStats(capacity=capacity, byte_capacity=byte_capacity)
 
@@ -65,13 +74,22 @@ class PrimitiveCache:
         self, executor: Builder, descriptor: pb.PrimitiveDescriptor
     ) -> tuple[Primitive, pb.CacheStatus.ValueType]:
         key = _key(executor, descriptor)
-        if key in self._entries:
-            return self._hit(key, self._entries[key]), pb.CACHE_STATUS_HIT
-        if key in self._builds and self._stats.capacity:
+        if primitive := self._found(key):
+            return primitive, pb.CACHE_STATUS_HIT
+        merges = self._stats.capacity or descriptor.HasField("model")
+        if key in self._builds and merges:
             return self._hit(key, await self._builds.join(key)), pb.CACHE_STATUS_HIT
 
         async def build() -> Primitive:
-            primitive = await executor.build(descriptor)
+            try:
+                primitive = await executor.build(descriptor)
+            except ResourceExhausted:
+                if not descriptor.HasField("model") or not self._evict_models(executor.id):
+                    raise
+                await asyncio.sleep(0)  # Lets their pins go first.
+                primitive = await executor.build(descriptor)
+            if primitive.is_model:
+                self._models[key] = primitive
             primitive.info.digest = hashlib.sha256(key[1]).hexdigest()
             self._stats.disk_hits += primitive.from_disk
             self._stats.builds += not primitive.from_disk
@@ -79,13 +97,12 @@ class PrimitiveCache:
             return primitive
 
         self._stats.misses += 1
-        built = await (self._builds.run(key, build) if self._stats.capacity else build())
+        built = await (self._builds.run(key, build) if merges else build())
         return built, pb.CACHE_STATUS_DISK if built.from_disk else pb.CACHE_STATUS_MISS
 
     def find(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
         """Returns a cached primitive, as a hit, without waiting."""
-        key = _key(executor, descriptor)
-        return self._hit(key, self._entries[key]) if key in self._entries else None
+        return self._found(_key(executor, descriptor))
 
     async def get(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
         """Like `find`, but first waits for a build that is under way."""
@@ -117,6 +134,22 @@ class PrimitiveCache:
     def drop_executor(self, executor_id: int) -> None:
         for key in [each for each in self._entries if each[0] == executor_id]:
             self._stats.bytes -= self._entries.pop(key).size_bytes
+
+    def _found(self, key: Key) -> Primitive | None:
+        if key in self._entries:
+            return self._hit(key, self._entries[key])
+        if self._models and (held := self._models.get(key)):
+            self._store(key, held)
+            return self._hit(key, held)
+        return None
+
+    def _evict_models(self, executor_id: int) -> bool:
+        """Makes room on a device for another model, and says whether there was any to evict."""
+        keys = [key for key in self._entries if key[0] == executor_id and key in self._models]
+        for key in keys:
+            self._stats.bytes -= self._entries.pop(key).size_bytes
+            self._stats.evictions += 1
+        return bool(keys)
 
     def _hit(self, key: Key, primitive: Primitive) -> Primitive:
         if key in self._entries:

@@ -5,7 +5,8 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from deviced.common.device_name import BACKENDS
@@ -15,6 +16,8 @@ from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.executor import Executor, key_of
 from deviced_server.core.executor_cache import ExecutorCache
 from deviced_server.core.leases import Leases
+from deviced_server.core.model_store import ModelStore
+from deviced_server.core.models import Preload, preload
 from deviced_server.core.primitive_cache import PrimitiveCache
 from deviced_server.core.sandboxes import close_when_idle
 from deviced_server.core.single_flight import SingleFlight
@@ -30,23 +33,29 @@ _LOSSES_REMEMBERED = 256
 _QUIET_SECONDS = 0.5
 
 
+@dataclass(frozen=True)
+class ExecutorSettings:
+    opening: Open  # What every executor is told, besides its device.
+    sandbox_idle_seconds: float
+    models: ModelStore
+    preloads: Sequence[Preload]
+
+
 class Runtime:
     def __init__(
         self,
         job: str,
         devices: DeviceManager,
         primitives: PrimitiveCache,
-        options: Open,
-        sandbox_idle_seconds: float,
+        settings: ExecutorSettings,
     ) -> None:
-        """`options` are those of every executor."""
         self.devices = devices
         self.primitives = primitives
         self.executors: ExecutorCache[Executor] = ExecutorCache()
         self.leases = Leases()
         self._job = job
-        self._options = options
-        self._sandbox_idle_seconds = sandbox_idle_seconds
+        self._settings = settings
+        self._preloads = [(devices.lookup(each.device), each) for each in settings.preloads]
         self._idle_watches: set[asyncio.Task[None]] = set()
         self._probes: SingleFlight[str, bytes] = SingleFlight()
         self._by_id: dict[int, Executor] = {}
@@ -126,7 +135,7 @@ class Runtime:
 
     async def _open(self, device: device_pb2.Device, sandbox: bool) -> Executor:
         opening = Open(device=device, sandbox=sandbox)
-        opening.MergeFrom(self._options)
+        opening.MergeFrom(self._settings.opening)
         try:
             link = await Link.open(opening)
             link.check_alive()
@@ -137,15 +146,23 @@ class Runtime:
         if not sandbox:
             self.devices.set_fault(device, "")
         self._ids_given = range(self._ids_given.start, self._ids_given.stop + 1)
-        executor = Executor(self._ids_given[-1], device, link, self._job, sandbox)
+        executor = Executor(
+            self._ids_given[-1], device, link, self._job, sandbox, self._settings.models
+        )
         self._by_id[executor.id] = executor
         link.on_news = partial(self._pass_on, executor)
         link.on_loss = partial(self._bury, executor)
         log.info("opened executor %d on %s, pid %d", executor.id, executor.key, link.pid)
         if sandbox:
-            watching = close_when_idle(executor, self.leases, self._sandbox_idle_seconds)
+            watching = close_when_idle(executor, self.leases, self._settings.sandbox_idle_seconds)
             self._idle_watches.add(task := asyncio.create_task(watching))
             task.add_done_callback(self._idle_watches.discard)
+        for wanted in [each for its, each in self._preloads if its is device and not sandbox]:
+            try:
+                await preload(self.primitives, executor, wanted)
+            except Error as error:  # The device serves without it.
+                log.error("cannot load %s: %s", wanted.path, error)
+        link.check_alive()
         return executor
 
     def _pass_on(self, executor: Executor, client: int, news: Reply) -> None:

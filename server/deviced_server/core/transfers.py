@@ -26,9 +26,12 @@ class Reader:
         """Waits until the array is complete."""
         return (await self._completion).array.spec
 
+    async def size_bytes(self) -> int:
+        return (await self._completion).array.size_bytes
+
     async def chunks(self) -> AsyncIterator[bytes]:
         """Yields encoded DownloadResponses that hold only data, and at least one."""
-        size, mover = (await self._completion).array.size_bytes, self._tenancy.executor.link.chunks
+        size, mover = await self.size_bytes(), self._tenancy.executor.link.chunks
         offsets = iter(range(0, size or 1, MAX_CHUNK_BYTES))
         asked: deque[PendingReply] = deque()
         while True:

@@ -1,16 +1,22 @@
 """Answers the calls that compile or plan, on threads beside the executor's streams."""
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from deviced.common import limits
+from deviced.common.ops import Op
+from deviced.common.ops.late import LateOp
 from deviced.v1.fusion_pb2 import ExplainResponse
 from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
+from deviced_server.executor import models
 from deviced_server.executor.handles import Analyses
+from deviced_server.executor.late import late_op
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.port import Caller, Port
@@ -53,17 +59,47 @@ class Builds:
         self._sandbox = Sandbox(port.staging) if opening.sandbox else None
 
     def build(
-        self, caller: Caller, descriptor: PrimitiveDescriptor, keep: Callable[[Primitive], Reply]
-    ) -> None:
+        self,
+        caller: Caller,
+        descriptor: PrimitiveDescriptor,
+        call: pb.Build,
+        keep: Callable[[Primitive], Reply],
+    ) -> Reply | None:
+        """Returns the reply if it needs no compiling or loading, and else posts it when due."""
+
         def finish(built: tuple[Primitive, bool]) -> Reply:
             reply = keep(built[0])
             reply.built.from_disk = built[1]
             return reply
 
-        graph = descriptor.graph
-        self._start(
-            caller, graph, lambda: self._builder.build(descriptor, _is_large(graph)), finish
-        )
+        def load_model() -> tuple[Primitive, bool]:
+            file, device = Path(os.fsdecode(call.model_file)), self._opening.device
+            model = models.load(
+                descriptor.model, file, call.is_new, device, self._scheduler.with_pool
+            )
+            return model, not call.is_new
+
+        kind, is_large = descriptor.WhichOneof("kind"), _is_large(descriptor.graph)
+        if kind == "late_op":
+            return keep(
+                late_op(
+                    LateOp.from_proto(descriptor.late_op), self._build_op, self._scheduler.with_pool
+                )
+            )
+        if kind in ("op", None) and (primitive := self._at_once(Op.from_proto(descriptor))):
+            return keep(primitive)
+        if kind == "model":
+            self._start(caller, True, load_model, finish)
+        else:
+            self._start(caller, is_large, lambda: self._builder.build(descriptor, is_large), finish)
+        return None
+
+    def _at_once(self, op: Op) -> Primitive | None:
+        kernel = self._driver.compile(op)
+        return None if kernel is None else Primitive(op.name, op.operands, kernel)
+
+    def _build_op(self, op: Op) -> Primitive:
+        return self._at_once(op) or self._builder.build(op.proto, in_child=False)[0]
 
     def explain(self, caller: Caller, tenant: Tenant, wanted: pb.Explain) -> None:
         graph = GraphDescriptor.FromString(wanted.graph)
@@ -87,7 +123,9 @@ class Builds:
             self._scheduler.when_done(outcome, conclude)
             return None
 
-        self._start(caller, graph, lambda: self._builder.explain(graph, _is_large(graph)), finish)
+        self._start(
+            caller, _is_large(graph), lambda: self._builder.explain(graph, _is_large(graph)), finish
+        )
 
     def new_analyses(self, caller: Caller, tenant: Tenant, wanted: pb.NewAnalyses) -> None:
         descriptor = GraphDescriptor.FromString(wanted.graph)
@@ -107,7 +145,7 @@ class Builds:
                         tenant.free([wanted.handle])
                 raise
 
-        self._start(caller, descriptor, prepare, lambda _: Reply())
+        self._start(caller, _is_large(descriptor), prepare, lambda _: Reply())
 
     @functools.cached_property
     def _builder(self) -> "Builder":
@@ -118,7 +156,7 @@ class Builds:
     def _start(
         self,
         caller: Caller,
-        graph: GraphDescriptor,
+        is_large: bool,
         work: Callable[[], T],
         finish: Callable[[T], Reply | None],
     ) -> None:
@@ -134,7 +172,7 @@ class Builds:
                 self._port.post(Reply(error=describe_failure(exception)), caller.call_id)
                 self._port.flush()
 
-        self._threads[_is_large(graph)].submit(run)
+        self._threads[is_large].submit(run)
 
 
 def _is_large(graph: GraphDescriptor) -> bool:

@@ -260,15 +260,22 @@ class Build(_message.Message):
 
     PIN_FIELD_NUMBER: _builtins.int
     PRIMITIVE_DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    MODEL_FILE_FIELD_NUMBER: _builtins.int
+    IS_NEW_FIELD_NUMBER: _builtins.int
     pin: _builtins.int
     primitive_descriptor: _builtins.bytes
+    model_file: _builtins.bytes
+    """For a model: its own file, with the others beside it, and whether they have just come."""
+    is_new: _builtins.bool
     def __init__(
         self,
         *,
         pin: _builtins.int = ...,
         primitive_descriptor: _builtins.bytes = ...,
+        model_file: _builtins.bytes = ...,
+        is_new: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin", b"pin", "primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new", b"is_new", "model_file", b"model_file", "pin", b"pin", "primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Build: _TypeAlias = Build  # noqa: Y015
@@ -482,12 +489,18 @@ class Built(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     FROM_DISK_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    MODEL_INPUTS_FIELD_NUMBER: _builtins.int
+    MODEL_OUTPUTS_FIELD_NUMBER: _builtins.int
     size_bytes: _builtins.int
     from_disk: _builtins.bool
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_array_pb2.ArraySpec]: ...
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[_primitive_pb2.KernelParameter]: ...
+    @_builtins.property
+    def model_inputs(self) -> _containers.RepeatedCompositeFieldContainer[_primitive_pb2.TensorInfo]: ...
+    @_builtins.property
+    def model_outputs(self) -> _containers.RepeatedCompositeFieldContainer[_primitive_pb2.TensorInfo]: ...
     def __init__(
         self,
         *,
@@ -495,8 +508,10 @@ class Built(_message.Message):
         size_bytes: _builtins.int = ...,
         from_disk: _builtins.bool = ...,
         parameters: _abc.Iterable[_primitive_pb2.KernelParameter] | None = ...,
+        model_inputs: _abc.Iterable[_primitive_pb2.TensorInfo] | None = ...,
+        model_outputs: _abc.Iterable[_primitive_pb2.TensorInfo] | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "outputs", b"outputs", "parameters", b"parameters", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_disk", b"from_disk", "model_inputs", b"model_inputs", "model_outputs", b"model_outputs", "outputs", b"outputs", "parameters", b"parameters", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Built: _TypeAlias = Built  # noqa: Y015

@@ -97,11 +97,13 @@ class MemoryPool:
                 self.pooled += len(block)
                 self._idle.setdefault(len(block), deque()).append(_Idle(time.monotonic(), block))
 
-    def trim(self, idle_since: float) -> None:
-        """Gives back the blocks that nothing has used since then."""
+    def trim(self, idle_since: float) -> list[Data]:
+        """Returns the blocks that nothing has used since then, for the caller to drop."""
+        blocks = []
         for size in list(self._idle):
             while size in self._idle and self._idle[size][0].since <= idle_since:
-                self._pop_idle(size, newest=False)
+                blocks.append(self._pop_idle(size, newest=False))
+        return blocks
 
     def _new_block(self, nbytes: int) -> Data:
         try:

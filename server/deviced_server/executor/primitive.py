@@ -23,6 +23,8 @@ _BYTES_PER_OPERAND = 512
 
 class Primitive:
     parameters: Sequence[primitive_pb2.KernelParameter] = ()
+    model_inputs: Sequence[primitive_pb2.TensorInfo] = ()
+    model_outputs: Sequence[primitive_pb2.TensorInfo] = ()
 
     def __init__(self, name: str, operands: tuple[Operand, ...], kernel: Kernel) -> None:
         self.kernel = kernel
@@ -45,7 +47,8 @@ class Primitive:
                 raise handles.miss(handle, "array")
             arrays.append(array)
             specs.append(array.spec)
-        if specs != self._array_specs or len(scalars) != len(self._scalar_slots):
+        fits = specs == self._array_specs or self.accepts(specs)
+        if not fits or len(scalars) != len(self._scalar_slots):
             raise self._mismatch(arrays, scalars)
         arguments = arrays
         if self._scalar_slots:
@@ -58,6 +61,10 @@ class Primitive:
         for spec in self.outputs:
             results.append(Array(spec))
         return self.new_launch(self.kernel, arrays, arguments, results, self._weight)
+
+    def accepts(self, specs: list[Spec]) -> bool:
+        """Says whether it takes arrays of other specs than it was built for."""
+        return False
 
     def _mismatch(self, arrays: list[Array], scalars: Sequence[primitive_pb2.Scalar]) -> Error:
         for array in arrays:

@@ -56,6 +56,13 @@ def run_compiler(request: bytes) -> bytes:
     return done.stdout
 
 
+def crash_on_loading(model: os.PathLike[str]) -> str:
+    """Says how a child that loads the model ended, if it did not end well."""
+    command = _python("deviced_server.executor.trial_load", model)
+    status = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+    return describe_exit(status) if status else ""
+
+
 def die_with_parent() -> None:
     """A busy child does not see end of file. That does cover a parent that has died already."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -1,9 +1,11 @@
 """Answers a batch's query, now or when what it waits for is done."""
 
+from collections.abc import Callable
 from functools import partial
 
 from deviced.common import limits
-from deviced.common.errors import InvalidArgument
+from deviced.common.errors import Error, InvalidArgument
+from deviced.common.spec import UNKNOWN
 from deviced.v1.queue_pb2 import Answer, AttachResponse, Batch
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.port import Port
@@ -26,28 +28,45 @@ class Queries:
 
     def answer(self, tenant: Tenant, batch: Batch, call_id: int, is_attached: bool) -> None:
         query = batch.query
-        read = query.read
-        outcome: Outcome
+        reply = partial(self._reply, batch.sequence, call_id, is_attached)
         match query.WhichOneof("kind"):
-            case "read" if read.region:
-                array = tenant.handles.find(read.array, Array)
-                region = tenant.handles.find(read.region, Region)
-                outcome, wanted = self._copier.read_into(region, array), _NOTHING
             case "read":
-                most = read.max_bytes
-                array = _readable(tenant, read.array, most)
-                outcome = array if self._is_host else self._copier.fetch(array)
-                wanted = _BYTES if most else _BYTES_AND_SPEC
+                read = query.read
+                array = tenant.handles.find(read.array, Array)
+                region = tenant.handles.find(read.region, Region) if read.region else None
+                if array.spec is UNKNOWN:
+                    self._scheduler.when_done(
+                        array, partial(self._read, array, region, read.max_bytes, reply)
+                    )
+                else:
+                    self._read(array, region, read.max_bytes, reply)
             case "sync":
-                outcome, wanted = _awaitable(tenant, query.sync), _TIME
+                outcome = _awaitable(tenant, query.sync)
+                self._scheduler.when_done(outcome, partial(reply, outcome, _TIME))
             case _:  # The server sees to a copy itself.
                 self._port.post(Reply(), call_id)
-                return
-        reply = partial(self._reply, outcome, wanted, batch.sequence, call_id, is_attached)
-        self._scheduler.when_done(outcome, reply)
+
+    def _read(
+        self,
+        array: Array,
+        region: Region | None,
+        max_bytes: int,
+        reply: Callable[[Outcome, int], None],
+    ) -> None:
+        outcome: Outcome = array
+        wanted = _NOTHING if region else _BYTES if max_bytes else _BYTES_AND_SPEC
+        try:
+            if array.error is None and region:
+                outcome = self._copier.read_into(region, array)
+            elif array.error is None:
+                _check_readable(array, max_bytes)
+                outcome = array if self._is_host else self._copier.fetch(array)
+        except Error as error:
+            self._scheduler.finish(outcome := Event(), error.to_proto())
+        self._scheduler.when_done(outcome, partial(reply, outcome, wanted))
 
     def _reply(
-        self, outcome: Outcome, wanted: int, sequence: int, call_id: int, is_attached: bool
+        self, sequence: int, call_id: int, is_attached: bool, outcome: Outcome, wanted: int
     ) -> None:
         if outcome.error is not None:
             self._port.post(Reply(error=outcome.error), call_id)
@@ -61,16 +80,13 @@ class Queries:
             self._port.post(reply, call_id)
 
 
-def _readable(tenant: Tenant, handle: int, max_bytes: int) -> Array:
-    array = tenant.handles.find(handle, Array)
-    most = limits.read_bytes(max_bytes)
-    if array.spec.nbytes > most:
+def _check_readable(array: Array, max_bytes: int) -> None:
+    if array.spec.nbytes > (most := limits.read_bytes(max_bytes)):
         raise InvalidArgument(
-            f"array {handle} has {array.spec.nbytes:,} bytes, and this Read takes {most:,}; "
+            f"the array has {array.spec.nbytes:,} bytes, and this Read takes {most:,}; "
             "use ArrayService.Download",
             "OVER_LIMIT",
         )
-    return array
 
 
 def _awaitable(tenant: Tenant, handle: int) -> Outcome:
@@ -84,7 +100,8 @@ def _fill(answer: Answer, outcome: Outcome, wanted: int, sequence: int) -> None:
     answer.sequence = sequence
     if isinstance(outcome, Event) and wanted == _TIME:
         answer.completed_ns = outcome.completed_ns
-    elif isinstance(outcome, Array) and wanted != _TIME:
-        answer.data = outcome.data.tobytes()  # type: ignore[union-attr]
-        if wanted == _BYTES_AND_SPEC:
+    elif isinstance(outcome, Array):
+        if wanted != _TIME:
+            answer.data = outcome.data.tobytes()  # type: ignore[union-attr]
+        if wanted != _BYTES:
             answer.spec.CopyFrom(outcome.spec.to_proto())

@@ -32,7 +32,9 @@ _POOL_IDLE_SECONDS = 2.0
 class Scheduler:
     """Call its methods inside `with scheduler:`. Work is handed to threads when that block ends."""
 
-    def __init__(self, pool: MemoryPool, driver: Driver, flush_replies: Callable[[], None]) -> None:
+    def __init__(
+        self, pool: MemoryPool, driver: Driver, threads: int, flush_replies: Callable[[], None]
+    ) -> None:
         self.busy: set[Stream] = set()
         self.last_progress = 0.0  # When a launch last ended, or a chunk moved.
         self._pool = pool
@@ -52,7 +54,7 @@ class Scheduler:
         self._planned_period = threading.TIMEOUT_MAX
         self._chores_changed = threading.Event()
         threading.Thread(target=self._do_chores, name="chores", daemon=True).start()
-        for _ in range(driver.concurrency):
+        for _ in range(threads):
             threading.Thread(target=self._work, name="worker", daemon=True).start()
 
     def __enter__(self) -> None:
@@ -74,6 +76,11 @@ class Scheduler:
         """Nothing runs before the block ends. By then a batch's frees are known, so each
         intermediate result goes as soon as its last reader has run."""
         self._submitted.append((stream, task))
+
+    def with_pool(self, take: Callable[[MemoryPool], None]) -> None:
+        """For a thread that holds no lock, and needs memory that could not be foreseen."""
+        with self:
+            take(self._pool)
 
     def can_spare(self, nbytes: int) -> bool:
         """Says whether all queued work would fit, even without this much memory."""
@@ -194,9 +201,10 @@ class Scheduler:
             self._chores_changed.wait(self._planned_period)
             with self:
                 self._chores_changed.clear()
-                self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
+                idle = self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
                 self._planned_period = self._chore_period()
                 self._retry_starved()
+            del idle  # Without the lock, because a card frees memory only between kernels.
 
     def _work(self) -> None:
         stream: Stream | None = None

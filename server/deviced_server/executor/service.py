@@ -11,7 +11,7 @@ import numpy as np
 
 from deviced.common import limits
 from deviced.common.errors import ResourceExhausted
-from deviced.common.ops import Op
+from deviced.common.spec import UNKNOWN
 from deviced.v1 import event_pb2, executor_pb2, primitive_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
 from deviced_server.backends import memory
@@ -43,7 +43,9 @@ class Service:
         self._driver = driver
         self._description = device.description
         self._pool = MemoryPool(device.name, device.memory_limit, driver)
-        self._scheduler = Scheduler(self._pool, driver, port.flush)
+        # A source kernel's timeout must not run while the kernel waits behind other work.
+        threads = 1 if opening.sandbox and not driver.is_host else driver.concurrency
+        self._scheduler = Scheduler(self._pool, driver, threads, port.flush)
         self._copier = Copier(self._scheduler, self._pool)
         self._queries = Queries(port, self._scheduler, self._copier, driver.is_host)
         self._builds = Builds(port, self._scheduler, self._pool, driver, opening)
@@ -109,19 +111,18 @@ class Service:
 
     def _build(self, caller: Caller, build: pb.Build) -> Reply | None:
         descriptor = primitive_pb2.PrimitiveDescriptor.FromString(build.primitive_descriptor)
-        if descriptor.WhichOneof("kind") in ("op", None):
-            op = Op.from_proto(descriptor)
-            if kernel := self._driver.compile(op):
-                return self._keep(build.pin, Primitive(op.name, op.operands, kernel))
-        self._builds.build(caller, descriptor, partial(self._keep, build.pin))
-        return None
+        return self._builds.build(caller, descriptor, build, partial(self._keep, build.pin))
 
     def _keep(self, pin: int, primitive: Primitive) -> Reply:
         self._pins[pin] = primitive
-        outputs = [spec.to_proto() for spec in primitive.outputs]
+        outputs = [spec.to_proto() for spec in primitive.outputs if spec is not UNKNOWN]
         return Reply(
             built=pb.Built(
-                outputs=outputs, size_bytes=primitive.size_bytes, parameters=primitive.parameters
+                outputs=outputs,
+                size_bytes=primitive.size_bytes,
+                parameters=primitive.parameters,
+                model_inputs=primitive.model_inputs,
+                model_outputs=primitive.model_outputs,
             )
         )
 

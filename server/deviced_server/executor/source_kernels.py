@@ -7,7 +7,7 @@ from deviced.common import kernel as rules
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Placement
-from deviced.common.spec import Spec
+from deviced.common.spec import UNKNOWN, Spec
 from deviced.v1 import queue_pb2
 from deviced.v1.device_pb2 import DeviceDescription
 from deviced_server.backends.accelerator.platform import (
@@ -51,7 +51,7 @@ class SourceKernel(Primitive):
             raise InvalidArgument("a source kernel takes its arguments in `launch`", "BAD_LAUNCH")
         timeout = wanted.timeout_seconds or rules.DEFAULT_TIMEOUT_SECONDS
         rules.check_geometry(wanted.grid, wanted.block, wanted.shared_bytes, timeout, self._device)
-        rules.taking_arguments(self._rules, len(wanted.arguments))
+        rules.taking_arguments(self._rules, len(wanted.arguments), wanted.shared_bytes)
         given = enumerate(wanted.arguments)
         arguments: list[Any] = []
         needs: list[Array] = []
@@ -70,6 +70,8 @@ class SourceKernel(Primitive):
             if source is not None and source.error is not None:  # It may have no true spec.
                 raise Error.from_proto(source.error)
             spec = Spec.from_proto(argument.out) if source is None else source.spec
+            if spec is UNKNOWN:
+                raise rules.mismatch(position, "has no shape yet; wait for it with a sync")
             parameter.check_array(position, spec, is_result=kind != "array")
             arguments.append(
                 array := source if source and parameter.kind == "read" else Array(spec)

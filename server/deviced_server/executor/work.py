@@ -89,7 +89,9 @@ class Marker:
 class Launch:
     """One run of a kernel. `arguments` are the arrays in `needs`, among plain values."""
 
-    __slots__ = ("_scratch", "arguments", "kernel", "needs", "results", "weight")
+    __slots__ = ("_scratch", "arguments", "keep", "kernel", "needs", "results", "weight")
+
+    keep: object  # Something that must last as long as the run.
 
     def __init__(
         self,
@@ -133,20 +135,23 @@ class Launch:
 
     def run(self, queue: Queue | None = None) -> Failure | None:
         """Computes the results. It needs no lock, as nothing else sees them until they are done."""
-        arguments = []
-        for each in self.arguments:
-            arguments.append(each.data if type(each) is Array else each)
         try:
             if queue is None:
-                self._compute(arguments)
+                self.compute()
             else:
                 with queue:
-                    self._compute(arguments)
+                    self.compute()
         except (ValueError, OverflowError) as misfit:
             return InvalidArgument(f"an op refused its operands: {misfit}", "BAD_OP").to_proto()
         except Exception as exception:
             return describe_failure(exception)
         return None
+
+    def compute(self) -> None:
+        arguments = []
+        for each in self.arguments:
+            arguments.append(each.data if type(each) is Array else each)
+        self._compute(arguments)
 
     def _compute(self, arguments: list[Any]) -> None:
         kernel, results = self.kernel, self.results

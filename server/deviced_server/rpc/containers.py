@@ -1,5 +1,8 @@
 """ContainerService."""
 
+import asyncio
+import itertools
+
 from deviced.common import limits
 from deviced.v1 import container_pb2 as pb
 from deviced_server.core.containers import PinnedArray, Resource
@@ -23,6 +26,16 @@ class ContainerService:
             resource = tenancy.executor.containers.get(request.container, request.name)
             await tenancy.bind(resource, request.handle)
         return pb.GetResourceResponse(resource=_describe(request.name, resource))
+
+    async def GetResources(self, request: pb.GetResourcesRequest) -> pb.GetResourcesResponse:
+        async with self._runtime.tenancy(request.scope) as tenancy:
+            found = {
+                x: tenancy.executor.containers.get(request.container, x) for x in request.handles
+            }
+            await asyncio.gather(
+                *(tenancy.bind(x, request.handles[name]) for name, x in found.items())
+            )
+        return pb.GetResourcesResponse(resources=itertools.starmap(_describe, found.items()))
 
     async def GetOrCreateResource(
         self, request: pb.GetOrCreateResourceRequest, send: Send[pb.GetOrCreateResourceResponse]

@@ -20,6 +20,7 @@ from deviced_server.rpc.fusion import FusionService
 from deviced_server.rpc.handlers import service_handler
 from deviced_server.rpc.lane import Lane
 from deviced_server.rpc.leases import LeaseService
+from deviced_server.rpc.models import ModelService
 from deviced_server.rpc.primitives import PrimitiveService
 from deviced_server.rpc.queue import QueueService
 from deviced_server.rpc.server import ServerService
@@ -47,7 +48,8 @@ class Frontend:
             DeviceService(runtime),
             ExecutorService(runtime),
             LeaseService(runtime, settings.lane),
-            PrimitiveService(runtime),
+            primitives := PrimitiveService(runtime),
+            ModelService(runtime, primitives),
             FusionService(runtime),
             StreamService(runtime),
             EventService(runtime),

@@ -17,7 +17,16 @@ class PrimitiveService:
         self, request: pb.GetOrCreatePrimitiveRequest
     ) -> pb.GetOrCreatePrimitiveResponse:
         executor = await self._runtime.executor_in(request.scope)
-        primitive, status = await self._cache.get_or_create(executor, request.primitive_descriptor)
+        built = await self._cache.get_or_create(executor, request.primitive_descriptor)
+        return self.respond(request, executor, *built)
+
+    def respond(
+        self,
+        request: pb.GetOrCreatePrimitiveRequest,
+        executor: Executor,
+        primitive: Primitive,
+        status: pb.CacheStatus.ValueType,
+    ) -> pb.GetOrCreatePrimitiveResponse:
         self._hold(request, executor, primitive)
         return pb.GetOrCreatePrimitiveResponse(primitive=primitive.describe(), cache_status=status)
 

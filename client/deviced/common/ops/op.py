@@ -15,7 +15,6 @@ from deviced.v1 import primitive_pb2 as pb
 
 # What planners, and NumPy within them, raise for operands or attributes that do not fit.
 _MISFITS = (TypeError, ValueError, IndexError, ArithmeticError)
-_PYTHON_TYPES = {number: kind for kind, number in values.SCALAR_TYPES.items()}
 _MOST_REMEMBERED = 4096
 
 _remembered: "dict[tuple[Any, ...], Op]" = {}
@@ -194,9 +193,9 @@ def pack_operand(operand: Operand) -> pb.Operand:
 def unpack_operand(operand: pb.Operand) -> Operand:
     if operand.HasField("array"):
         return Spec.from_proto(operand.array)
-    if operand.scalar not in _PYTHON_TYPES:
+    if operand.scalar not in values.PYTHON_TYPES:
         raise InvalidArgument("an operand has neither a spec nor a scalar type", "BAD_OP")
-    return _PYTHON_TYPES[operand.scalar]
+    return values.PYTHON_TYPES[operand.scalar]
 
 
 def spell_operand(operand: Operand) -> str:

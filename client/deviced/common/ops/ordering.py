@@ -66,7 +66,7 @@ def _argsort(x: Spec, /, *, axis: int = -1, descending: bool = False, stable: bo
     return _sorting(_order, x, Spec(x.shape, _INDEX), axis, descending, stable)
 
 
-@op("top_k")
+@op("top_k", results=2)
 def _top_k(x: Spec, /, *, k: int, axis: int = -1, mode: str = "largest") -> Plan:
     k, axis = integer("k", k), one_axis(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:

@@ -54,6 +54,7 @@ class Definition:
     takes_list: bool = False
     # Whether it only moves or converts elements, and so can work on a storage type.
     does_no_arithmetic: bool = False
+    results: int = 1
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

@@ -1,6 +1,7 @@
 """The ops that CuPy runs: cuBLAS, cuFFT, sorting, scans, and arithmetic on complex numbers."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -21,40 +22,41 @@ _RENAMED = {"cumulative_sum": "cumsum", "cumulative_prod": "cumprod"}
 class Scratch:
     """The memory that CuPy takes for itself.
 
-    Its own pool has an arena for each stream, and reuses a block as soon as Python drops it. This
-    has one arena for all, and so holds each block until its command's last event.
+    Its own pool has an arena for each stream, which outlives the stream. This has one for each
+    thread, which is as safe, because a thread waits for its command before it takes another.
     """
 
     def __init__(self) -> None:
-        self._pool = cupy.cuda.MemoryPool()
+        self._pools: dict[int, Any] = {}
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        blocks: list[Any] = []
+    def in_use(self) -> Iterator[None]:
+        if (thread := threading.get_ident()) not in self._pools:
+            self._pools[thread] = cupy.cuda.MemoryPool()
+        pool = self._pools[thread]
 
         def allocate(nbytes: int) -> Any:
             with cupy.cuda.Stream.null:
-                blocks.append(self._pool.malloc(nbytes))
-            return blocks[-1]
+                return pool.malloc(nbytes)
 
         with cupy.cuda.using_allocator(allocate):
             yield
-        if blocks:
-            blocks.clear()
-            if self._pool.free_bytes() > _MOST_IDLE_SCRATCH:
-                self.trim()
+        idle = (each.free_bytes() for each in list(self._pools.values()))
+        if pool.total_bytes() and sum(idle) > _MOST_IDLE_SCRATCH:
+            pool.free_all_blocks()
 
     def trim(self) -> None:
-        self._pool.free_all_blocks()
+        for pool in list(self._pools.values()):
+            pool.free_all_blocks()
 
 
 def is_quicker(op: Op) -> bool:
     """Our own kernels keep the types for which CuPy has no fast path, or another result."""
-    arrays = (each for each in (*op.operands, *op.outputs) if isinstance(each, Spec))
+    arrays = [each for each in (*op.operands, *op.outputs) if isinstance(each, Spec)]
+    if op.name in _RENAMED:
+        return op.outputs[0].dtype.char in "efdilIL" and not any(x.is_for_storage for x in arrays)
     is_usual = all(each.dtype.char in "efdil" for each in arrays)
-    return is_usual and (
-        op.name in _RENAMED or (op.name == "matmul" and op.outputs[0].dtype.kind == "f")
-    )
+    return is_usual and op.name == "matmul" and op.outputs[0].dtype.kind == "f"
 
 
 def function_for(call: Call) -> Callable[[Slots], None]:
@@ -65,7 +67,7 @@ def function_for(call: Call) -> Callable[[Slots], None]:
 
     def run(slots: Slots) -> None:
         arguments, outs = ([_resolve(slots, each) for each in x] for x in (operands, results))
-        if op.name == "matmul":
+        if op.name == "matmul" and outs[0].size > 1:
             cupy.matmul(*arguments, out=outs[0])
             return
         made = compute(*arguments)
@@ -80,6 +82,15 @@ def _in_cupy(op: Op) -> Callable[..., Any]:
     if "fft" in name:
         return partial(_transform, getattr(cupy.fft, name), op.outputs[0].dtype, given)
     match name:
+        case "matmul":  # For one result, CuPy would round each product to float16.
+            wide = np.promote_types(op.outputs[0].dtype, np.float32)
+            return lambda a, b: a.astype(wide, copy=False) @ b.astype(wide, copy=False)
+        case (
+            "logical_and" | "logical_or" | "logical_xor" | "logical_not"
+        ):  # It has no complex loop.
+            return lambda *parts: getattr(cupy, name)(*(each != 0 for each in parts))
+        case "where":
+            return lambda condition, a, b: cupy.where(cupy.asarray(condition), a, b)
         case "sort":
             return lambda x: _sorted(x, given["axis"], given["descending"])
         case "argsort":
@@ -111,11 +122,14 @@ def _resolve(slots: Slots, view: View | int) -> Any:
 
 
 def _transform(function: Any, result: np.dtype[Any], given: dict[str, Any], x: Any) -> Any:
-    # The plans are this thread's own, and it runs one command at a time, so streams share none.
-    cupy.fft.config.get_plan_cache().set_memsize(_MOST_PLAN_BYTES)
     if "norm" in given and x.dtype.kind != "c":  # NumPy transforms integers in double precision.
         x = x.astype(np.promote_types(np.finfo(result).dtype, np.float32), copy=False)
-    return function(x, **given)
+    transformed = function(x, **given)
+    # The plans are this thread's own, and it runs one command at a time, so streams share none.
+    # Given a bound, the cache would raise for a larger plan.
+    if (plans := cupy.fft.config.get_plan_cache()).get_curr_memsize() > _MOST_PLAN_BYTES:
+        plans.clear()
+    return transformed
 
 
 def _sorted(x: Any, axis: int, descending: bool) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
@@ -33,24 +32,26 @@ _NUMBERS = {
 }
 # NVRTC tells nothing of a kernel's parameters. So the compiler is made to work out a number for
 # each, size * 1000 + dtype * 10 + kind, and to spell those out in the mangled name of a variable.
+# It follows the user's macros, so each `$` stands for a prefix that none of those may have.
+_RESERVED = "__deviced_"
 _DESCRIBING = "\n".join(
     [
         '#line 1 "deviced"',
-        "namespace deviced {",
-        "template <class T> constexpr int dtype = 0;",
+        "template <class $T> constexpr int $dtype = 0;",
         *(
-            f"template <> constexpr int dtype<{name}> = {Spec((), x).to_proto().dtype};"
+            f"template <> constexpr int $dtype<{name}> = {Spec((), x).to_proto().dtype};"
             for name, x in _NUMBERS.items()
         ),
-        f"template <class T> constexpr int code = sizeof(T) * 1000 + dtype<T> * 10 + {_VALUE};",
-        f"template <class T> constexpr int code<T*> = dtype<T> * 10 + {_WRITE};",
-        f"template <class T> constexpr int code<const T*> = dtype<T> * 10 + {_READ};",
-        "template <int...> struct codes {};",
-        "template <class... T> __device__ codes<code<T>...> describe(void (*)(T...));",
-        "template <class T> __device__ int signature;",
-        "}",
+        "template <class $T> constexpr int $code =",
+        f"  sizeof($T) * 1000 + $dtype<$T> * 10 + {_VALUE};",
+        f"template <class $T> constexpr int $code<$T*> = $dtype<$T> * 10 + {_WRITE};",
+        f"template <class $T> constexpr int $code<const $T*> = $dtype<$T> * 10 + {_READ};",
+        "template <int...> struct $codes {};",
+        "template <class... $T> __device__ $codes<$code<$T>...> $describe(void (*)($T...));",
+        "template <class $T> __device__ int $signature;",
     ]
-)
+).replace("$", _RESERVED)
+_WITH_HEADERS = ("cudart", "cccl", "nvcc")  # As for cuda_fp16.h, cub/ and mma.h.
 
 
 class _Built(NamedTuple):
@@ -72,10 +73,10 @@ def compile_generated(source: str, architecture: str) -> _Built:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> CompiledKernel:
-    options = [f"-arch={architecture}"]
-    if toolkit := find_nvidia_header_directory("cudart"):  # For cuda_fp16.h and the like.
-        options.append(f"-I{Path(toolkit)}")
-    names = [f"&{kernel.name}", f"&deviced::signature<decltype(deviced::describe(&{kernel.name}))>"]
+    folders = filter(None, map(find_nvidia_header_directory, _WITH_HEADERS))
+    options = [f"-arch={architecture}", *(f"-I{each}" for each in folders)]
+    described = f"{_RESERVED}signature<decltype({_RESERVED}describe(&{kernel.name}))>"
+    names = [f"&{kernel.name}", f"&{described}"]
     source = kernel.preprocessed("kernel.cu") + _DESCRIBING
     built = _compile(kernel.name, source, options, kernel.headers, names)
     symbol, signature = built.symbols

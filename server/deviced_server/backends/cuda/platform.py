@@ -31,7 +31,6 @@ from deviced_server.fusion.program import Call
 # The runtime and the driver number these alike. Any other failure may have spoilt the context.
 _OUT_OF_MEMORY = 2
 _REFUSALS = {1: "invalid value", 9: "invalid configuration", 701: "too many resources"}
-_DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more.
 
 
 class CudaPlatform(Platform):
@@ -108,6 +107,10 @@ class CudaPlatform(Platform):
             if error.status in _REFUSALS:
                 raise InvalidArgument(f"CUDA refused: {error}", "BAD_LAUNCH") from None
             self.on_fault(str(error))
+        except RuntimeError as error:
+            if "ALLOC_FAILED" in str(error):  # From cuBLAS or cuFFT.
+                raise MemoryError(str(error)) from None
+            raise
 
     def _staging(self) -> Staging:
         if not hasattr(self._copying, "staging"):
@@ -129,7 +132,7 @@ class _Stream(Queue):
     def __enter__(self) -> None:
         super().__enter__()
         self._during_command.enter_context(self._stream)  # For CuPy's libraries.
-        self._during_command.enter_context(self._scratch.held())
+        self._during_command.enter_context(self._scratch.in_use())
         if self.name and nvtx.available:
             nvtx.RangePush(self.name)
             self._during_command.callback(nvtx.RangePop)
@@ -141,7 +144,7 @@ class _Stream(Queue):
     def launch(self, function: Any, arguments: Sequence[Argument], geometry: Geometry) -> None:
         grid, block, shared_bytes = geometry
         with self._checked():
-            if shared_bytes > _DEFAULT_SHARED_BYTES:
+            if shared_bytes:  # Past 48 KiB, with its static memory, a kernel must ask.
                 most = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(function.ptr, most, shared_bytes)
             function(grid, block, tuple(map(_by_value, arguments)), shared_bytes, self._stream)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import tempfile
 import threading
 import warnings
@@ -13,11 +12,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from deviced.common.errors import InvalidArgument, Unavailable
+from deviced.common.errors import InvalidArgument, ResourceExhausted, Unavailable
 from deviced.common.kernel import Kernel
 from deviced.common.shared_memory import Bytes
-from deviced.common.spec import Spec
-from deviced.v1 import primitive_pb2 as pb
 from deviced.v1.device_pb2 import DeviceDescription
 from deviced_server.backends.accelerator.platform import (
     Argument,
@@ -30,20 +27,12 @@ from deviced_server.backends.accelerator.platform import (
 )
 from deviced_server.backends.memory import Buffer
 from deviced_server.backends.opencl.discovery import devices
+from deviced_server.backends.opencl.parameters import parameters_of
 from deviced_server.fusion.clike import dialects
 
-_TYPES = {
-    **dict(zip(["char", "short", "int", "long"], ["i1", "i2", "i4", "i8"], strict=True)),
-    **dict(zip(["uchar", "ushort", "uint", "ulong"], ["u1", "u2", "u4", "u8"], strict=True)),
-    "half": "f2",
-    "float": "f4",
-    "double": "f8",
-}
-_TYPE_NAME = re.compile(r"([a-z]+?)(\d*)\*?")
 _NO_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.INVALID_BUFFER_SIZE,
 )
 
 
@@ -68,6 +57,9 @@ class OpenClPlatform(Platform):
         return str(cl.VERSION_TEXT)
 
     def allocate(self, nbytes: int) -> cl.Buffer:
+        if nbytes > (most := self._context.devices[0].max_mem_alloc_size):
+            message = f"an array on this device has up to {most:,} bytes, and this needs {nbytes:,}"
+            raise ResourceExhausted(message, "OVER_LIMIT")
         with self.checked():
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
 
@@ -106,20 +98,22 @@ class OpenClPlatform(Platform):
                         f"the header {path} clashes with a folder", "BAD_KERNEL"
                     ) from None
             options = ["-cl-kernel-arg-info", f"-I{directory}"]
-            program = self._build(kernel.name, kernel.preprocessed("kernel.cl"), options)
-        if kernel.name not in (names := program.kernel_names.split(";")):
-            raise compile_failure(
-                kernel.name, f"the source's kernels are: {', '.join(names) or 'none'}"
-            )
-        function = cl.Kernel(program, kernel.name)
-        parameters = [_parameter(function, each) for each in range(function.num_args)]
+
+            def build_with(more: str) -> Any:
+                return self._build(kernel.name, kernel.preprocessed("kernel.cl") + more, options)
+
+            program = build_with("")
+            if kernel.name not in (names := program.kernel_names.split(";")):
+                raise compile_failure(
+                    kernel.name, f"the source's kernels are: {', '.join(names) or 'none'}"
+                )
+            parameters = parameters_of(cl.Kernel(program, kernel.name), build_with)
         return CompiledKernel(bytes(program.binaries[0]), kernel.name, parameters)
 
     def load(self, binary: bytes, symbols: Sequence[str]) -> list[Any]:
         with self.checked():
             program = cl.Program(self._context, self._context.devices, [binary]).build()
-            # A kernel holds its arguments from their setting to its launch.
-            return [(cl.Kernel(program, each), threading.Lock()) for each in symbols]
+            return [_Function(program, each) for each in symbols]
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
@@ -150,6 +144,22 @@ class OpenClPlatform(Platform):
         return queue
 
 
+class _Function:
+    def __init__(self, program: cl.Program, symbol: str) -> None:
+        self.kernel = cl.Kernel(program, symbol)
+        self.lock = threading.Lock()  # It holds its arguments from their setting to its launch.
+        device, query = program.devices[0], cl.kernel_work_group_info.LOCAL_MEM_SIZE
+        self._static_bytes = self.kernel.get_work_group_info(query, device)
+        self._most_bytes = device.local_mem_size
+        self.check_shared(0)
+
+    def check_shared(self, dynamic_bytes: int) -> None:
+        """PoCL would abort."""
+        if (needed := self._static_bytes + dynamic_bytes) > self._most_bytes:
+            message = f"this device has {self._most_bytes:,} bytes of shared memory"
+            raise InvalidArgument(f"{message}, and the kernel needs {needed:,}", "BAD_LAUNCH")
+
+
 class _Queue(Queue):
     def __init__(self, platform: OpenClPlatform, queue: cl.CommandQueue) -> None:
         self._checked, self._queue = platform.checked, queue
@@ -160,12 +170,14 @@ class _Queue(Queue):
         return int(self._queue.int_ptr)
 
     def launch(self, function: Any, arguments: Sequence[Argument], geometry: Geometry) -> None:
-        (kernel, lock), (grid, block, _) = function, geometry
+        kernel, (grid, block, shared_bytes) = function.kernel, geometry
+        if shared_bytes:
+            function.check_shared(sum(x.nbytes for x in arguments if isinstance(x, SharedBytes)))
         threads = tuple(blocks * size for blocks, size in zip(grid, block, strict=True))
-        with self._checked(), lock:
+        with self._checked(), function.lock:
             for position, each in enumerate(arguments):
                 if isinstance(each, SharedBytes):
-                    kernel.set_arg(position, cl.LocalMemory(max(each.nbytes, 1)))
+                    kernel.set_arg(position, cl.LocalMemory(each.nbytes))
                 else:
                     kernel.set_arg(position, each.handle if isinstance(each, Buffer) else each)
             self._last = cl.enqueue_nd_range_kernel(self._queue, kernel, threads, block)
@@ -186,27 +198,3 @@ class _Queue(Queue):
         if last is not None:
             with self._checked():
                 last.wait()
-
-
-def _parameter(function: cl.Kernel, position: int) -> pb.KernelParameter:
-    info, spaces = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
-    space = function.get_arg_info(position, info.ADDRESS_QUALIFIER)
-    name = function.get_arg_info(position, info.TYPE_NAME)
-    is_const = (
-        function.get_arg_info(position, info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
-    )
-    if space == spaces.LOCAL:
-        return pb.KernelParameter(kind=pb.PARAMETER_KIND_SHARED)
-    if name.startswith(("image", "sampler_t")) and name.endswith("_t"):
-        raise InvalidArgument(f"a kernel takes arrays and values, and not {name}", "BAD_KERNEL")
-    parameter = pb.KernelParameter(kind=pb.PARAMETER_KIND_VALUE)
-    if space != spaces.PRIVATE:
-        is_read = is_const or space == spaces.CONSTANT
-        parameter.kind = pb.PARAMETER_KIND_READ if is_read else pb.PARAMETER_KIND_WRITE
-    if (match := _TYPE_NAME.fullmatch(name)) and match[1] in _TYPES:
-        lanes = int(match[2] or 1)
-        element = Spec(4 if lanes == 3 else lanes, _TYPES[match[1]])
-        if space != spaces.PRIVATE or lanes == 1:  # A float4* takes an array of float32.
-            parameter.dtype = element.to_proto().dtype
-        parameter.size_bytes = element.nbytes if space == spaces.PRIVATE else 0
-    return parameter

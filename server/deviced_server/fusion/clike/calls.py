@@ -1,4 +1,4 @@
-"""Kernels for the ops that do not fuse and need no library: joins, take, scans and matmul."""
+"""Kernels for the ops that do not fuse and need no library: joins, take, shifts, scans, matmul."""
 
 import math
 from collections.abc import Iterator
@@ -41,6 +41,8 @@ def launches_for(call: Call) -> list[Launch] | None:
     is_complex = any(each.kind == "c" for each in dtypes)
     if op.name == "take":
         kernel = _take(op, *views)
+    elif op.name in ("fftshift", "ifftshift"):
+        kernel = _shift(op)
     elif op.name in ("astype", "concat", "stack") and (len(dtypes) == 1 or not is_complex):
         return list(_join(op, operands, result))
     elif op.name in ("cumulative_sum", "cumulative_prod") and not is_complex:
@@ -117,6 +119,22 @@ def _take(op: Op, x: View, chosen: View, result: View) -> KernelSource:
         f"a2[point] = a0[(before * {size} + (at < 0 ? at + {size} : at)) * {inner} + after];",
     )
     return out.finish([word, chosen.spec.dtype, word], blocks_for(points))
+
+
+def _shift(op: Op) -> KernelSource:
+    ((shape, dtype, _),) = op.outputs
+    word, words = _as_words(dtype)
+    points = math.prod(sizes := (*shape, words))
+    out = Writer(2 * points)
+    out.line(
+        f"const index point = (index)BLOCK * {THREADS} + THREAD;", f"if (point >= {points}) return;"
+    )
+    out.unravel("point", sizes, sources := [f"i{axis}" for axis in range(len(sizes))])
+    for axis in op.attributes["axes"]:
+        half = (sizes[axis] + (op.name == "fftshift")) // 2
+        sources[axis] = f"(i{axis} + {half}) % {sizes[axis]}"
+    out.line(f"a1[point] = a0[{offset(0, indices.contiguous_strides(sizes), sources)}];")
+    return out.finish([word, word], blocks_for(points))
 
 
 def _arithmetic(name: str, dtype: DType) -> tuple[str, DType]:

@@ -1,6 +1,7 @@
 """Writes a loop nest as a kernel in which neighbouring threads touch neighbouring elements."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -12,10 +13,11 @@ from deviced_server.fusion.clike.source import THREADS, KernelSource, Writer, bl
 from deviced_server.fusion.lowering import FOLD, IMMEDIATE, LOAD, POSITION, Access, LoopNest, Store
 
 _PACK_BYTES, _MOST_IN_A_PACK = 16, 4
-_TILE = 32
+_TILE, _MOST_TILES = 32, 3  # OpenCL promises only 32 KiB of shared memory.
 _TERMS_PER_THREAD = 4  # In packs: a row gets more threads only once each has this many.
 _PLAIN_TERMS = 16  # A thread that adds more compensates its sum.
 _FAN_IN = 16
+_SHARED_AT_ONCE = 2  # Folds of each type. All types together then fit in 32 KiB.
 
 
 def emit(nest: LoopNest, *, is_aligned: bool = True) -> KernelSource:
@@ -27,6 +29,7 @@ class _Emitter:
     def __init__(self, nest: LoopNest, is_aligned: bool) -> None:
         self._nest = nest
         self._is_aligned = is_aligned
+        self._parts_in_use: set[str] = set()
         self._names = [f"i{axis}" for axis in range(len(nest.sizes))]
         places = (x.detail for x in nest.values if x.op in (LOAD, POSITION))
         reach = (
@@ -64,7 +67,7 @@ class _Emitter:
     def _tiles(self, across: int, loads: list[int]) -> int:
         """A tile is read along one axis and written along the other, through shared memory."""
         nest, out, names = self._nest, self._out, self._names
-        along = len(nest.sizes) - 1
+        along, loads = len(nest.sizes) - 1, loads[:_MOST_TILES]
         counts = [
             -(-n // _TILE) if axis in (across, along) else n for axis, n in enumerate(nest.sizes)
         ]
@@ -102,11 +105,10 @@ class _Emitter:
         team = 1
         if self._is_along_rows() or rows < THREADS:
             team = min(1 << (max(length // pack // _TERMS_PER_THREAD, 1) - 1).bit_length(), THREADS)
-        folds = [each for numbers in nest.passes for each in numbers]
         if team > 1:
-            out.line(
-                *(f"SHARED {type_of(nest.values[n].dtype)} part{n}[{THREADS}];" for n in folds)
-            )
+            rounds = (each for numbers in nest.passes for each in self._rounds(numbers))
+            kinds = {part: nest.values[n].dtype for each in rounds for n, part in each.items()}
+            out.line(*(f"SHARED {type_of(x)} {part}[{THREADS}];" for part, x in kinds.items()))
         out.line(f"const index wanted = (index)BLOCK * {THREADS // team} + THREAD / {team};")
         out.line(f"const int member = THREAD % {team};")
         # Spare teams repeat the last row, as every thread must reach every barrier.
@@ -120,8 +122,8 @@ class _Emitter:
             steps = [self._start_fold(each, length // team > _PLAIN_TERMS) for each in numbers]
             with out.block(each_pack):
                 self._each_in_pack("k", nest.outer, pack, known, terms, (), steps)
-            if team > 1:
-                self._share(numbers, team)
+            for parts in self._rounds(numbers) if team > 1 else ():
+                self._share(parts, team)
             known.update(numbers)
         self._hoist([each.value for each in nest.stores], known)
         outer_stores = [each for each in nest.stores if not nest.is_inner(each)]
@@ -150,23 +152,37 @@ class _Emitter:
             f"lost{number} = isfinite(t) ? y - (t - {total}) : 0; {total} = t; }}"
         )
 
-    def _share(self, numbers: list[int], team: int) -> None:
-        """Gives each thread its team's totals, in at most two rounds."""
+    def _rounds(self, numbers: list[int]) -> list[dict[int, str]]:
+        """Gives each fold one of a few shared arrays, and a round in which it has that alone."""
+        rounds: dict[int, dict[int, str]] = defaultdict(dict)
+        counts = Counter[str]()
+        for number in numbers:
+            kind = self._nest.values[number].dtype.name
+            turn, place = divmod(counts[kind], _SHARED_AT_ONCE)
+            rounds[turn][number] = f"{kind}_parts{place}"
+            counts[kind] += 1
+        return list(rounds.values())
+
+    def _share(self, parts: dict[int, str], team: int) -> None:
+        """Gives each thread its team's totals, in at most two steps."""
         out = self._out
-        out.line(*(f"part{n}[THREAD] = v{n};" for n in numbers), "BARRIER;")
+        if not self._parts_in_use.isdisjoint(parts.values()):
+            out.line("BARRIER;")
+        self._parts_in_use = set(parts.values())
+        out.line(*(f"{part}[THREAD] = v{n};" for n, part in parts.items()), "BARRIER;")
         if team > _FAN_IN:
             with out.block(f"if (member < {_FAN_IN})"):
-                for n in numbers:
-                    self._fold_parts(n, [f"THREAD + {step}" for step in range(0, team, _FAN_IN)])
-                    out.line(f"part{n}[THREAD] = v{n};")
+                for n, part in parts.items():
+                    self._fold(n, [f"{part}[THREAD + {x}]" for x in range(0, team, _FAN_IN)])
+                    out.line(f"{part}[THREAD] = v{n};")
             out.line("BARRIER;")
-        for n in numbers:
-            self._fold_parts(n, [f"THREAD - member + {step}" for step in range(min(team, _FAN_IN))])
+        for n, part in parts.items():
+            self._fold(n, [f"{part}[THREAD - member + {x}]" for x in range(min(team, _FAN_IN))])
 
-    def _fold_parts(self, number: int, places: list[str]) -> None:
+    def _fold(self, number: int, places: list[str]) -> None:
         _, dtype, _, name = self._nest.values[number]
         with self._out.block():
-            parts = ", ".join(f"p{n} = part{number}[{each}]" for n, each in enumerate(places))
+            parts = ", ".join(f"p{n} = {each}" for n, each in enumerate(places))
             self._out.line(f"{type_of(dtype)} {parts};")
             count = len(places)
             while count := count // 2:  # In pairs, which keeps a sum accurate.

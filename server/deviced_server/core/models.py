@@ -1,0 +1,62 @@
+"""Loads a model from its bytes, once however many callers race."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
+
+from deviced.common.errors import FailedPrecondition, ResourceExhausted
+from deviced.common.model import NEEDS_BYTES, OnnxModel
+from deviced.v1 import primitive_pb2 as pb
+from deviced_server.core.executor import Executor
+from deviced_server.core.primitive_cache import Primitive, PrimitiveCache
+
+Loaded = tuple[Primitive, pb.CacheStatus.ValueType]
+
+
+class Preload(NamedTuple):
+    """A model that the config file names."""
+
+    path: Path
+    name: str
+    container: str
+    device: str
+
+
+async def load(
+    cache: PrimitiveCache, executor: Executor, model: OnnxModel, chunks: AsyncIterator[bytes]
+) -> Loaded:
+    """Reads the chunks only if no earlier caller has brought them."""
+    if model.nbytes > executor.device.memory_limit:
+        message = f"{model.title} is larger than the memory of {executor.device.name}"
+        raise ResourceExhausted(message, "OUT_OF_MEMORY")
+    async with executor.models.turn(model):
+        try:
+            return await cache.get_or_create(executor, model.proto)
+        except FailedPrecondition as error:
+            if error.reason != NEEDS_BYTES:
+                raise
+        async with contextlib.AsyncExitStack() as until_loaded:
+            await until_loaded.enter_async_context(executor.models.receiving(model, chunks))
+            # If the caller leaves now, the load goes on for the others, and needs the files.
+            return await asyncio.shield(_then_close(until_loaded.pop_all(), cache, executor, model))
+
+
+async def preload(cache: PrimitiveCache, executor: Executor, wanted: Preload) -> None:
+    model = await asyncio.to_thread(OnnxModel, wanted.path)
+
+    async def read() -> AsyncIterator[bytes]:
+        chunks = model.chunks()
+        while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+            yield chunk
+
+    primitive, _ = await load(cache, executor, model, read())
+    executor.containers.put(wanted.container, {wanted.name: primitive}, replace=True)
+
+
+async def _then_close(
+    files: contextlib.AsyncExitStack, cache: PrimitiveCache, executor: Executor, model: OnnxModel
+) -> Loaded:
+    async with files:
+        return await cache.get_or_create(executor, model.proto)
