@@ -37,7 +37,7 @@ bench-gpu: $(CUDA) $(GPU_PEERS)
 bench: $(ENVIRONMENT) $(PEERS)
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(CHART)
 	$(BIN)/python benchmarks/fusion.py .venv-peers/bin/python
-	for each in planning opencl overhead load workloads transfers growth footprint; do \
+	for each in planning opencl models overhead load workloads transfers growth footprint; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 

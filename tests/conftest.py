@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--expect-devices", default="", help="fail without these, as in gpu:0,opencl:0"
     )
-    parser.addoption("--thorough", action="store_true", help="run every case on accelerators too")
+    parser.addoption("--thorough", action="store_true", help="run every case of the slow tests")
 
 
 @pytest.hookimpl(wrapper=True)

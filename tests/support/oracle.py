@@ -34,6 +34,9 @@ def ulps(found, exact):
 
 def assert_same(found, expected, *, within_ulps=0, rtol=None):
     """By default bit for bit, except that one NaN is as good as another."""
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        found, expected = list(found.values()), list(expected.values())
     if isinstance(expected, tuple | list):
         assert len(found) == len(expected)
         for pair in zip(found, expected, strict=True):

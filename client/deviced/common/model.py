@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 from deviced.common import limits, onnx_files
@@ -78,6 +78,8 @@ class OnnxModel:
         if first or others != sorted(set(map(onnx_files.checked_path, others))):
             message = "a model's own file comes first, with no path, and then the others by path"
             raise InvalidArgument(message, "BAD_MODEL")
+        if clash := {str(x) for each in others for x in PurePosixPath(each).parents} & set(others):
+            raise InvalidArgument(f"{min(clash)!r} is both a file and a folder", "BAD_MODEL")
         _check_size(descriptor.files[0].size_bytes)
         self.proto = pb.PrimitiveDescriptor(model=descriptor)
         self.key = self.proto.SerializeToString(deterministic=True)

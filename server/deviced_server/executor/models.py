@@ -1,16 +1,18 @@
 """A loaded ONNX model. Its functions block."""
 
 import ctypes
+import functools
 import hashlib
 import importlib.util
 import mmap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deviced.common import onnx_files
 from deviced.common.errors import FailedPrecondition, InvalidArgument, Unimplemented
 from deviced.common.model import NEEDS_BYTES
-from deviced.common.signature import by_name
+from deviced.common.signature import TensorInfo, by_name
 from deviced.common.spec import UNKNOWN, Spec
 from deviced.v1.device_pb2 import Device
 from deviced.v1.primitive_pb2 import ModelDescriptor
@@ -70,7 +72,16 @@ class _Loaded:
         vars(self).pop("session", None)
         _return_freed_memory()
 
+    @functools.cached_property
+    def _inputs(self) -> dict[str, TensorInfo]:
+        return by_name(self.session.inputs)
+
+    def check(self, specs: Iterable[Spec]) -> None:
+        for (name, info), spec in zip(self._inputs.items(), specs, strict=False):
+            info.check(name, spec)
+
     def compute(self, launch: Launch) -> None:
+        self.check(each.spec for each in launch.needs)  # Some may have been unknown until now.
         made = self.session.run([(each.spec, each.data) for each in launch.needs])
 
         def allocate(pool: MemoryPool) -> None:
@@ -92,11 +103,10 @@ class Model(LatePrimitive):
         )
         self.model_inputs, self.model_outputs = session.inputs, session.outputs
         self.size_bytes += loaded.claim.nbytes
-        self._inputs = by_name(session.inputs)
+        self._check = loaded.check
 
     def accepts(self, specs: list[Spec]) -> bool:
-        for (name, info), spec in zip(self._inputs.items(), specs, strict=False):
-            info.check(name, spec)
+        self._check(specs)
         return super().accepts(specs)
 
 
