@@ -6,9 +6,9 @@ RUN python3 -m venv /opt/deviced
 COPY pyproject.toml README.md LICENSE /source/
 COPY client /source/client
 COPY server /source/server
-# For NVIDIA's cards: --build-arg EXTRAS=cuda. CUDA's libraries come as wheels, and the driver from
-# the host, by `docker run --gpus all`.
-ARG EXTRAS=""
+# For NVIDIA's cards: --build-arg EXTRAS=cuda,onnx-gpu. CUDA's libraries come as wheels, and the
+# driver from the host, by `docker run --gpus all`.
+ARG EXTRAS=onnx
 RUN /opt/deviced/bin/pip install --no-cache-dir "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE_IMAGE}

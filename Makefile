@@ -67,7 +67,8 @@ $(ENVIRONMENT): pyproject.toml
 	touch $@
 
 $(CUDA): $(ENVIRONMENT)
-	$(BIN)/pip install --quiet --editable '.[cuda]'
+	$(BIN)/pip uninstall --quiet --yes onnxruntime
+	$(BIN)/pip install --quiet --editable '.[cuda,onnx-gpu]'
 	touch $@
 
 # One by one, so that a peer with no build for this machine costs only itself.

@@ -131,7 +131,9 @@ async def test_an_upload_of_the_wrong_size_makes_no_array(raw, chunks):
 async def test_requests_past_a_limit(raw):
     await raw.enqueue(declare(1, ARRAY, 2**45))
     await assert_refused(raw.send_chunks(ARRAY), "RESOURCE_EXHAUSTED", "cannot allocate")
-    await assert_refused(raw.read(ARRAY), INVALID, "use ArrayService.Download")
+    await assert_refused(raw.read(ARRAY), "RESOURCE_EXHAUSTED", "cannot allocate")
+    await raw.enqueue({"stream": 90, "create": {}}, declare(90, 91, 2**20))
+    await assert_refused(raw.read(91), INVALID, "use ArrayService.Download")
     await assert_refused(raw.enqueue(*[{}] * 4097), INVALID, "too many commands: 4,097")
     await assert_refused(raw.enqueue(frees=range(65_537)), INVALID, "too many frees")
     oversized = raw.enqueue(inline(spec(1), bytes(9 << 20)))

@@ -6,12 +6,14 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 import deviced
 from deviced.common.ops import OPS
 from deviced.habits.functions import FUNCTIONS
 from support.devices import open_executor
+from support.models import from_the_hub, in_process
 from support.processes import BIN, ROOT, run
 from support.raw import upload
 
@@ -27,10 +29,31 @@ def blocks(name, language):
 @pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/numpy.md"])
 def test_the_python_examples_run(own_address, lane, name):
     examples = [each for each in blocks(name, "python") if lane == "on" or ".view" not in each]
+    examples = [each for each in examples if "OnnxModel" not in each]
     program = "\n".join(examples)
     done = run(sys.executable, "-W", "error", "-c", program, env={"DEVICED_ADDRESS": own_address})
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout
+
+
+def test_the_examples_with_a_model_run(tmp_path):
+    (tmp_path / "model.onnx").symlink_to(file := from_the_hub("onnx/model.onnx"))
+    np.save(tmp_path / "corpus.npy", corpus := np.random.default_rng(0).standard_normal((50, 384)))
+    program = (
+        blocks("README.md", "python")[0],
+        *blocks("docs/models.md", "python"),
+        "print(search(inputs))",
+    )
+    with deviced.local_server() as address:
+        environment = {"DEVICED_ADDRESS": address}
+        done = run(
+            sys.executable, "-W", "error", "-c", "\n".join(program), env=environment, cwd=tmp_path
+        )
+    ids = np.array([[101, 7592, 2088, 102]])
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    query = in_process(file, **inputs)["last_hidden_state"][0].mean(axis=0)
+    shown = f"int64[batch_size,sequence_length]\n{np.argsort(-corpus @ query)[:3]}\n"
+    assert (done.stdout, done.stderr) == (shown, "")
 
 
 def test_the_source_kernel_runs(request, machine):

@@ -55,14 +55,14 @@ def test_32_racers_cause_one_load_though_the_uploader_is_killed(tmp_path):
 
     with serving(state_dir=state) as (client, _), concurrent.futures.ThreadPoolExecutor(32) as pool:
         with started(*script(client.address, stalling)):
-            wait_until(lambda: list(state.glob("models/draft-*")))
+            wait_until(lambda: list(state.glob("models/*draft-*")))
             racers = [pool.submit(race, client.address) for _ in range(32)]
             wait_until(lambda: len(offering) == 32)
         statuses, results = zip(*(each.result() for each in racers), strict=True)
         assert sorted(statuses) == ["hit"] * 31 + ["miss"]
         assert list(results) == [in_process(file, x=X[:1])["y"][0, :9].tolist()] * 32
         assert client.primitive_cache.stats().builds == 1
-        assert [each.name.startswith("draft") for each in (state / "models").iterdir()] == [False]
+        assert ["draft" in each.name for each in (state / "models").iterdir()] == [False]
 
 
 def test_eviction_returns_the_memory_and_a_held_model_is_found_again():
@@ -153,6 +153,7 @@ def test_after_a_restart_the_disk_saves_the_upload(tmp_path):
 
 def test_the_stored_models_keep_within_their_bound(tmp_path):
     models = [OnnxModel(dense(seed, 4, 1000).SerializeToString()) for seed in range(4)]
+    own = saved(dense(), tmp_path / "models" / "mine" / "model.onnx")
     flags = {"state_dir": tmp_path, "model_cache_bytes": models[0].nbytes * 5 // 2}
     with serving(**flags, primitive_cache_capacity=0) as (_, executor):
 
@@ -162,7 +163,8 @@ def test_the_stored_models_keep_within_their_bound(tmp_path):
                 wait_until(lambda: executor.memory_in_use() == 0)
 
         assert list(statuses(0, 1, 0, 2, 0, 1)) == ["miss", "miss", "disk", "miss", "disk", "miss"]
-        assert len(list((tmp_path / "models").iterdir())) == 2
+        assert len(list((tmp_path / "models").iterdir())) == 3
+        assert own.exists()
 
 
 def test_a_state_directory_that_cannot_be_written_costs_only_the_keeping(tmp_path):

@@ -8,7 +8,7 @@ import deviced
 from deviced import OnnxModel, Spec
 from support.models import dense, in_process, parsed, saved
 from support.oracle import assert_same, downloaded
-from support.processes import BIN, run
+from support.processes import BIN, run, wait_until
 from support.raw import error_info, spec
 
 X = np.random.default_rng(1).standard_normal((5, 4), "float32")
@@ -75,6 +75,28 @@ def test_a_failed_run_fails_its_stream_alone(executor, stream):
         later.spec()
     assert (raised.value.reason, stream.ok()) == ("MODEL_FAILED", False)
     assert np.asarray(executor.create_stream().run(add, a=[1], b=[2])["c"]) == 3
+
+
+def test_a_model_that_never_ends_stops_when_cancelled_or_abandoned(address, executor):
+    text = """spin (int64 turns, bool go, float x) => (float y) {
+        y = Loop(turns, go, x) <body = turn (int64 n, bool on, float a) => (bool still, float b) {
+            still = Identity(on)
+            b = Sin(a)
+        }>
+    }"""
+    endless, stream = {"turns": 2**62, "go": True, "x": 1.0}, executor.create_stream()
+    y = stream.run(load(executor, text), endless)["y"]
+    with pytest.raises(deviced.DeadlineExceeded):
+        y.spec(timeout=0.1)
+    stream.cancel()
+    with pytest.raises(deviced.Cancelled):
+        y.spec()
+    with deviced.connect(address) as other:
+        theirs = other.get_or_create_executor("cpu:0")
+        y = theirs.create_stream().run(load(theirs, text), endless)["y"]
+        with pytest.raises(deviced.DeadlineExceeded):
+            y.spec(timeout=0.1)
+    wait_until(lambda: executor.stats().queued_commands == 0)
 
 
 def test_ops_queue_on_outputs_without_waiting(executor, model):

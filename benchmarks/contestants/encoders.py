@@ -25,6 +25,8 @@ if kind.startswith("own"):
         return lambda inputs: session.run([OUTPUT], inputs)[0]
 
 else:
+    import grpc._channel  # noqa: F401  gRPC imports it at the first connection.
+
     from deviced import OnnxModel, connect
 
     def start():

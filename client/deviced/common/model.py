@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -21,18 +22,25 @@ class OnnxModel:
     """
 
     def __init__(self, model: str | os.PathLike[str] | bytes | bytearray | memoryview) -> None:
-        self._sources: list[Path | bytes]
-        if isinstance(model, bytes | bytearray | memoryview):
-            self._sources = [data := bytes(model)]
-            first, paths = _scanned(data)
-            if paths:
+        source = (
+            Path(model).expanduser().absolute()
+            if isinstance(model, str | os.PathLike)
+            else bytes(memoryview(model))
+        )
+        _check_kind(data := _contents(source))
+        self._sources = [source]
+        with ThreadPoolExecutor() as hashers:
+            own = hashers.submit(_described, data, "")
+            paths = onnx_files.external_files(data) if onnx_files.may_have_files(data) else []
+            if isinstance(source, Path):
+                self._sources += [source.parent / each for each in paths]
+            elif paths:
                 message = f"this model has its data in {paths[0]}; give its path, not its bytes"
                 raise InvalidArgument(message, "BAD_MODEL")
-        else:
-            file = Path(model).expanduser().absolute()
-            first, paths = _scanned(_mapped(file))
-            self._sources = [file, *(file.parent / each for each in paths)]
-        files = [first, *(_described(_mapped(file.parent / each), each) for each in paths)]
+            others = hashers.map(
+                lambda x, path: _described(_contents(x), path), self._sources[1:], paths
+            )
+            files = [own.result(), *others]
         self._adopt(pb.ModelDescriptor(files=files))
 
     @property
@@ -50,8 +58,7 @@ class OnnxModel:
             raise FailedPrecondition(
                 f"the server no longer has {self.title}; give its file", NEEDS_BYTES
             )
-        for source in self._sources:
-            data = source if isinstance(source, bytes) else _mapped(source)
+        for data in map(_contents, self._sources):
             for start in range(0, len(data), limits.MAX_CHUNK_BYTES):
                 yield data[start : start + limits.MAX_CHUNK_BYTES]
 
@@ -85,25 +92,23 @@ class OnnxModel:
         self.key = self.proto.SerializeToString(deterministic=True)
 
 
-def _mapped(file: Path) -> bytes | mmap.mmap:
+def _contents(source: Path | bytes) -> bytes | mmap.mmap:
+    if isinstance(source, bytes):
+        return source
     try:
-        with file.open("rb") as opened:
-            is_empty = not os.fstat(opened.fileno()).st_size
-            return (
-                opened.read()
-                if is_empty
-                else mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-            )
+        with source.open("rb") as opened:
+            if not os.fstat(opened.fileno()).st_size:
+                return b""
+            return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as cause:
         kind = NotFound if isinstance(cause, FileNotFoundError) else InvalidArgument
         raise kind(f"cannot read the model: {cause}", "BAD_MODEL") from None
 
 
-def _scanned(model: bytes | mmap.mmap) -> tuple[pb.ModelFile, list[str]]:
+def _check_kind(model: bytes | mmap.mmap) -> None:
     _check_size(len(model))
     if model[:24] == b"version https://git-lfs.":
         raise InvalidArgument("this is a Git LFS pointer; fetch the model itself", "BAD_MODEL")
-    return _described(model, ""), onnx_files.external_files(model)
 
 
 def _described(data: bytes | mmap.mmap, path: str) -> pb.ModelFile:

@@ -35,10 +35,13 @@ _LOCATION = b"location"
 _PRECOMPILED = b"EPContext"  # The op that loads a provider's own binary from a path.
 
 
+def may_have_files(model: bytes | mmap.mmap) -> bool:
+    """This is several times quicker than `external_files`, which copies the model."""
+    return model.find(_LOCATION, 0) >= 0
+
+
 def external_files(model: bytes | mmap.mmap) -> list[str]:
     """Returns their paths, relative to the model's folder, and refuses any that leave it."""
-    if model.find(_LOCATION, 0) < 0 and model.find(_PRECOMPILED, 0) < 0:  # Parsing would copy it.
-        return []
     try:
         locations = set(_locations(_model_class().FromString(model[:])))
     except DecodeError:

@@ -42,6 +42,8 @@ _REFUSALS: tuple[type[Exception], ...] = (
     UnicodeDecodeError,
 )
 _ONLY_FATAL = 4
+# Enough to bridge the gap between two ops. Longer takes cores from the runs of other streams.
+_SPIN_MICROS = 25
 
 
 class Provider(Protocol):
@@ -80,7 +82,7 @@ class Session:
         options.intra_op_num_threads = threads
         options.log_severity_level = _ONLY_FATAL  # The caller gets the errors.
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        # Its threads spin between ops, which is quick, and would otherwise go on after a run.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROS))
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with _explained("the model does not load", "BAD_MODEL", str(file)):
             self._session = onnxruntime.InferenceSession(
@@ -99,10 +101,14 @@ class Session:
         )
         self._input_types = [_type_of(each)[1] for each in self._session.get_inputs()]
         self._output_types = [_type_of(each)[0] for each in self._session.get_outputs()]
-        self._quiet = onnxruntime.RunOptions()
-        self._quiet.log_severity_level = _ONLY_FATAL
 
-    def run(self, inputs: Sequence[tuple[Spec, Data]]) -> list[tuple[Spec, Any]]:
+    def new_run(self) -> Any:
+        """Any thread can stop the run by setting the result's `terminate`."""
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _ONLY_FATAL
+        return options
+
+    def run(self, options: Any, inputs: Sequence[tuple[Spec, Data]]) -> list[tuple[Spec, Any]]:
         """Reads the inputs in place. The outputs are in ONNX Runtime's memory, for `copy`."""
         provider, binding = self._provider, self._session.io_binding()
         with _explained("the model refused its inputs", "MODEL_FAILED"), provider.running():
@@ -114,7 +120,7 @@ class Session:
                 )
             for info in self.outputs:
                 binding.bind_output(info.name, provider.memory_kind)
-            self._session.run_with_iobinding(binding, self._quiet)
+            self._session.run_with_iobinding(binding, options)
         values = zip(binding.get_outputs(), self._output_types, strict=True)
         return [(Spec(value.shape(), dtype), value) for value, dtype in values]
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -18,7 +19,8 @@ from deviced.v1.primitive_pb2 import ModelFile
 
 # A stopped uploader must not keep its turn from those who wait.
 _SILENT_SECONDS = 20
-_DRAFT = "draft-"
+_DRAFT = "deviced-draft-"
+_OURS = re.compile(rf"[0-9a-f]{{64}}|{_DRAFT}\w+")  # The state directory may be a user's own.
 
 
 class ModelStore:
@@ -100,7 +102,8 @@ class ModelStore:
             return None
         try:
             self._directory.mkdir(0o700, parents=True, exist_ok=True)
-            folders = sorted(self._directory.iterdir(), key=os.path.getmtime)
+            ours = (each for each in self._directory.iterdir() if _OURS.fullmatch(each.name))
+            folders = sorted(ours, key=os.path.getmtime)
             sizes = {
                 x: sum(file.stat().st_size for file in x.rglob("*") if file.is_file())
                 for x in folders

@@ -32,7 +32,7 @@ class LateLaunch(Launch):
 
 class LatePrimitive(Primitive):
     def __init__(
-        self, name: str, operands: Sequence[Any], results: int, compute: Callable[[Launch], None]
+        self, name: str, operands: Sequence[Any], results: int, compute: Callable[[Any], None]
     ) -> None:
         super().__init__(
             name, tuple(operands), Kernel((UNKNOWN,) * results, compute, Placement.OUT)

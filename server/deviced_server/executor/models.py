@@ -4,22 +4,19 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
-import mmap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from deviced.common import onnx_files
 from deviced.common.errors import FailedPrecondition, InvalidArgument, Unimplemented
 from deviced.common.model import NEEDS_BYTES
 from deviced.common.signature import TensorInfo, by_name
 from deviced.common.spec import UNKNOWN, Spec
 from deviced.v1.device_pb2 import Device
 from deviced.v1.primitive_pb2 import ModelDescriptor
-from deviced_server.executor.late import LatePrimitive, WithPool
+from deviced_server.executor.late import LateLaunch, LatePrimitive, WithPool
 from deviced_server.executor.memory import Allocation, MemoryPool
-from deviced_server.executor.process import crash_on_loading
-from deviced_server.executor.work import Launch
+from deviced_server.executor.process import objection_to_model
 
 if TYPE_CHECKING:
     from deviced_server.backends.onnx import Provider, Session
@@ -47,10 +44,10 @@ def load(
     loaded = _Loaded(with_pool)
     nbytes = _BYTES_PER_SESSION + sum(each.size_bytes for each in descriptor.files)
     with_pool(lambda pool: setattr(loaded, "claim", pool.claim(nbytes)))
-    if is_new:
-        _check_new(descriptor, file)
-    else:
+    if not is_new:
         _check_stored(descriptor, file)
+    elif objection := objection_to_model(file, *(each.path for each in descriptor.files[1:])):
+        raise InvalidArgument(objection, "BAD_MODEL")
     threads = device.description.core_count if device.device_type == "CPU" else 1
     try:
         loaded.session = onnx.Session(file, provider, threads)
@@ -80,9 +77,9 @@ class _Loaded:
         for (name, info), spec in zip(self._inputs.items(), specs, strict=False):
             info.check(name, spec)
 
-    def compute(self, launch: Launch) -> None:
+    def compute(self, launch: "_ModelLaunch") -> None:
         self.check(each.spec for each in launch.needs)  # Some may have been unknown until now.
-        made = self.session.run([(each.spec, each.data) for each in launch.needs])
+        made = self.session.run(launch.options, [(each.spec, each.data) for each in launch.needs])
 
         def allocate(pool: MemoryPool) -> None:
             for result, (spec, _) in zip(launch.results, made, strict=True):
@@ -95,6 +92,17 @@ class _Loaded:
             self.session.copy(result.data, value, spec.nbytes)
 
 
+class _ModelLaunch(LateLaunch):
+    __slots__ = ("options",)
+
+    def __init__(self, loaded: _Loaded, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.options = loaded.session.new_run()
+
+    def interrupt(self) -> None:
+        self.options.terminate = True  # A model may loop for ever.
+
+
 class Model(LatePrimitive):
     def __init__(self, loaded: _Loaded) -> None:
         session = loaded.session
@@ -103,22 +111,12 @@ class Model(LatePrimitive):
         )
         self.model_inputs, self.model_outputs = session.inputs, session.outputs
         self.size_bytes += loaded.claim.nbytes
+        self.new_launch = functools.partial(_ModelLaunch, loaded)
         self._check = loaded.check
 
     def accepts(self, specs: list[Spec]) -> bool:
         self._check(specs)
         return super().accepts(specs)
-
-
-def _check_new(descriptor: ModelDescriptor, file: Path) -> None:
-    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        wanted = onnx_files.external_files(data)
-    if missing := set(wanted) - {each.path for each in descriptor.files}:
-        raise InvalidArgument(
-            f"the model refers to {min(missing)!r}, and did not bring it", "BAD_MODEL"
-        )
-    if ending := crash_on_loading(file):
-        raise InvalidArgument(f"the model does not load: ONNX Runtime {ending}", "BAD_MODEL")
 
 
 def _check_stored(descriptor: ModelDescriptor, file: Path) -> None:

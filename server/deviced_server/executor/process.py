@@ -56,11 +56,13 @@ def run_compiler(request: bytes) -> bytes:
     return done.stdout
 
 
-def crash_on_loading(model: os.PathLike[str]) -> str:
-    """Says how a child that loads the model ended, if it did not end well."""
-    command = _python("deviced_server.executor.trial_load", model)
-    status = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
-    return describe_exit(status) if status else ""
+def objection_to_model(file: os.PathLike[str], *others: str) -> str:
+    """Runs `trial_load`."""
+    command = _python("deviced_server.executor.trial_load", file, *others)
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        return f"the model does not load: ONNX Runtime {describe_exit(done.returncode)}"
+    return done.stdout.decode(errors="replace")
 
 
 def die_with_parent() -> None:

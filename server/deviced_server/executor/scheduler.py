@@ -90,6 +90,8 @@ class Scheduler:
         """Fails the stream for good, unless it has failed before, and skips its queued work."""
         self.admit()
         self._mark_failed(stream, error)
+        if stream in self._running:
+            _first_launch(stream).interrupt()
         self._advance(stream)
 
     def finish(self, outcome: Outcome, error: Failure | None) -> None:
@@ -234,7 +236,7 @@ class Scheduler:
             self._mark_failed(stream, error)
         # If every stream took this much before any went on, their intermediates would not fit.
         crowd = _first_launch(stream).kernel.bytes_needed * len(self.busy)
-        self._retire(stream, error)
+        self._retire(stream, error and stream.error)
         self._advance(stream, keeps_turn=crowd > self._pool.limit - self._pool.in_use)
         self._settle()
         self.last_progress = time.monotonic()

@@ -147,6 +147,9 @@ class Launch:
             return describe_failure(exception)
         return None
 
+    def interrupt(self) -> None:
+        """Another thread says that the results are no longer wanted. Most runs cannot stop."""
+
     def compute(self) -> None:
         arguments = []
         for each in self.arguments:

@@ -25,6 +25,7 @@ class CudaProvider:
         self._lock = threading.Lock()
         self.options = {
             "user_compute_stream": str(self._stream.ptr),
+            "use_tf32": "0",  # Or float32 products would keep only ten bits.
             "arena_extend_strategy": "kSameAsRequested",
         }
 
