@@ -1,6 +1,7 @@
 # Every target sets up what it needs. All that the machine must have is Python 3.11+ and make.
 
 PYTHON ?= python3
+JOBS ?= 3
 BIN := .venv/bin
 ENVIRONMENT := .venv/installed
 GENERATOR := .venv-protos/installed
@@ -9,7 +10,7 @@ CUDA := .venv/cuda-installed
 GPU_PEERS ?= .venv-gpu-peers/installed
 GENERATE := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" scripts/generate-stubs
 
-.PHONY: demo serve test test-image test-gpu bench bench-gpu lint protos check-protos clean
+.PHONY: demo serve test soak test-image test-gpu bench bench-gpu lint protos check-protos clean
 
 demo: $(ENVIRONMENT)
 	$(BIN)/python examples/digits.py
@@ -19,7 +20,11 @@ serve: $(ENVIRONMENT)
 	exec $(BIN)/deviced-server $(ARGS)
 
 test: $(ENVIRONMENT)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
+
+# The long form of two tests: five minutes of faults, and 100,000 malformed requests.
+soak: $(ENVIRONMENT)
+	$(BIN)/pytest -s tests/test_soak.py tests/test_fuzzing.py --thorough $(ARGS)
 
 # Needs root and buildah, and debootstrap unless BASE_IMAGE names a base.
 test-image: $(ENVIRONMENT)

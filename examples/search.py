@@ -26,6 +26,7 @@ PADDING = Padding(pad_to_multiple_of=8)  # Few lengths, so few graphs to compile
 
 corpus_file = Path(os.environ.get("SEARCH_CORPUS", Path(__file__).with_name("sentences.txt")))
 sentences = list(filter(str.strip, corpus_file.read_text("utf-8-sig").splitlines()))
+version = hashlib.sha256(json.dumps(sentences).encode()).hexdigest()
 tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json")).compile()
 
 
@@ -43,9 +44,13 @@ def embed(stream, model, texts):
 
 
 @functools.cache
-def shared():
-    """Each worker connects at its first request, which is after any fork. One of them loads."""
-    executor = deviced.connect(name="search").get_or_create_executor("cpu:0")
+def device():
+    """Each worker connects at its first request, which is after any fork."""
+    return deviced.connect(name="search").get_or_create_executor("cpu:0")
+
+
+def shared(executor):
+    """Whichever worker finds them absent loads them, while the others wait."""
     container = executor.container("search")
 
     def load_model():
@@ -58,12 +63,11 @@ def shared():
             return np.concatenate([embed(stream, model, each) for each in batches])
 
     model = container.get_or_create(ENCODER, load_model)
-    version = hashlib.sha256(json.dumps(sentences).encode()).hexdigest()
-    return executor, model, container.get_or_create(version, embed_corpus)
+    return model, container.get_or_create(version, embed_corpus)
 
 
 def search(query: str, count: int) -> list[dict[str, object]]:
-    executor, model, embeddings = shared()
+    model, embeddings = shared(executor := device())
     with executor.create_stream() as stream:  # Its own, so that a request that fails does so alone.
         scores = embeddings @ embed(stream, model, [query]).reshape(-1)
         best, places = map(stream.download, stream.run("top_k", scores, k=count))
@@ -78,5 +82,7 @@ def app(environ, start_response):
         status, body = "200 OK", {"found": search(given.get("q", ""), int(given.get("k", 3)))}
     except (ValueError, deviced.InvalidArgument) as cause:
         status, body = "400 Bad Request", {"error": str(cause)}
+    except deviced.Error as cause:
+        status, body = "503 Service Unavailable", {"error": str(cause)}
     start_response(status, [("Content-Type", "application/json")])
     return [json.dumps(body | {"worker": os.getpid()}).encode()]

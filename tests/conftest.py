@@ -10,6 +10,7 @@ import deviced
 from support.devices import EVERY_ACCELERATOR
 from support.oracle import downloaded
 from support.raw import Raw
+from support.team import team_server
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -130,3 +131,9 @@ def short_dir():
     """pytest's own directories can be too long for a socket's path."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory)
+
+
+@pytest.fixture
+def team(short_dir):
+    with team_server(short_dir, host_memory="256MiB", metrics="127.0.0.1:0") as team:
+        yield team

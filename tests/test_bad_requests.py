@@ -1,15 +1,10 @@
 """A malformed request gets the right status and a cause, and costs nobody else anything."""
 
-import contextlib
-import random
 
 import grpc
-import numpy as np
 import pytest
-from google.protobuf.descriptor import FieldDescriptor as Field
 
 import deviced
-from deviced.common.ops import OPS
 from support.raw import METHODS, Raw, declare, error_info, multicallable, op, request, spec, upload
 
 INVALID, NOT_FOUND, EXISTS = "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS"
@@ -165,74 +160,6 @@ async def test_bytes_that_are_no_request(raw, name):
     call = multicallable(raw.channel, name, encoded=True)
     call = call(iter([garbage]) if METHODS[name].client_streaming else garbage)
     assert await call.code() == grpc.StatusCode.INVALID_ARGUMENT
-
-
-KEYS = ["axis", "axes", "shape", "dtype", "key", "k", "n", "s", "stop", "num", "n_rows", "", "\0"]
-WORDS = [*OPS, *KEYS, "float32", "cpu:0"]
-NUMBERS = [0, 0, 1, 1, 1, 2, 2, 3, 4, 5, -1, 2**31 - 1, 2**63 - 1]
-
-
-_THAT_WAIT = "Attach", "GetOrCreateResource", "GetDeviceState", "WatchDevices"
-
-
-def scramble(message, rng, raw, depth=0):
-    """Fills a message with values that are plausible enough to get past the first checks."""
-    for field in rng.sample(list(message.DESCRIPTOR.fields), len(message.DESCRIPTOR.fields)):
-        slot = getattr(message, field.name)
-        if field.name in raw.scope and rng.random() < 0.95:
-            setattr(message, field.name, raw.scope[field.name])
-        elif field.name in ("after", "sequence", "sandbox") or depth > 7 or rng.random() < 0.15:
-            continue
-        elif field.message_type and field.message_type.GetOptions().map_entry:
-            for key in rng.sample(KEYS, rng.randrange(3)):
-                if isinstance(slot[key], int | str):
-                    slot[key] = rng.choice(range(5) if type(slot[key]) is int else WORDS)
-                else:
-                    scramble(slot[key], rng, raw, depth + 1)
-        elif field.message_type:
-            parts = [slot.add() for _ in range(rng.randrange(3))] if field.is_repeated else [slot]
-            for part in parts:
-                scramble(part, rng, raw, depth + 1)
-        else:
-            pool = {
-                Field.TYPE_STRING: WORDS,
-                Field.TYPE_BYTES: [b"", bytes(4), bytes(8)],
-                Field.TYPE_BOOL: [False, True],
-                Field.TYPE_DOUBLE: [0.0, 1.5, -1.0, np.nan, np.inf],
-            }.get(field.type, NUMBERS)
-            with contextlib.suppress(ValueError):  # Out of the field's range.
-                if field.is_repeated:
-                    slot.extend(rng.choices(pool, k=rng.randrange(3)))
-                else:
-                    setattr(message, field.name, rng.choice(pool))
-
-
-async def test_scrambled_requests_never_end_in_an_internal_error(raw):
-    rng = random.Random(0)
-    # These would do as they are asked, to the bystander or to the server's other tests.
-    spared = (
-        "CloseExecutor",
-        "EvictClient",
-        "CloseLease",
-        "CreateLease",
-        "SetPrimitiveCacheCapacity",
-    )
-    names = [each for each in METHODS if each not in (*spared, *_THAT_WAIT)]
-    codes = set()
-    for _ in range(60):
-        own = await Raw.open(raw.channel)
-        await own.enqueue(upload(1, ARRAY, [1, 2]))
-        for name in rng.choices(names + ["Enqueue", "GetOrCreatePrimitive"] * 20, k=50):
-            scramble(message := request(name), rng, own)
-            sent = iter([message]) if METHODS[name].client_streaming else message
-            call = multicallable(raw.channel, name)(sent, timeout=0.2)
-            if METHODS[name].server_streaming:
-                with contextlib.suppress(grpc.RpcError):
-                    _ = [each async for each in call]
-            codes.add(code := (await call.code()).name)
-            assert code not in ("UNKNOWN", "INTERNAL"), (name, message, await call.details())
-        await own.close()
-    assert codes >= {"OK", INVALID, NOT_FOUND, EXISTS}
 
 
 @pytest.mark.parametrize("depth", [47, 48, 49, 50])

@@ -111,7 +111,7 @@ class Executors(Racing):
 
 class Builder:
     def __init__(self, number, build):
-        self.id, self.build = number, lambda descriptor: build()
+        self.id, self.build = (number, ""), lambda descriptor: build()
 
 
 class Primitives(Racing):
@@ -180,7 +180,7 @@ class Primitives(Racing):
 
     @invariant()
     def agrees_with_the_model(self):
-        assert list(self.cache) == [primitive for _, primitive in self.model]
+        assert self.cache.of_identity("") == [primitive for _, primitive in self.model]
         stats = self.cache.stats()
         assert (stats.size, stats.bytes) == (len(self.model), self.bytes())
         assert (stats.builds, stats.evictions) == (self.built, self.evicted)

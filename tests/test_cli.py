@@ -57,7 +57,7 @@ def test_cache(cli, stream):
 
 def test_containers(cli, executor):
     executor.container("model").put("w", np.ones((32, 8)))
-    assert cli("containers").splitlines()[1].split()[1:] == ["model", "1", "2.0", "KiB"]
+    assert cli("containers").splitlines()[1].split()[1:] == ["model", "1", "2.0", "KiB", "owner"]
     assert cli("containers", "show", "model", "--json")[0]["value"] == "float64[32,8]"
     assert cli("containers", "clear", "model") == "there is no container\n"
 

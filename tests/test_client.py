@@ -198,7 +198,7 @@ def test_types_tell_blocking_calls_from_awaited_ones(tmp_path):
                     assert_type(sub, deviced.Stream)
                     assert_type(sub.record().is_done(), bool)
                     assert_type(sub.run("top_k", [1], k=1), tuple[deviced.Array, deviced.Array])
-                stream.sync(timeout="soon")  # type: ignore[arg-type]
+                stream.sync(timeout="soon")  # type: ignore[call-overload]
 
         async def awaited() -> None:
             async with deviced.aio.connect() as client:

@@ -91,7 +91,7 @@ def test_a_full_or_missing_disk_costs_only_the_caching(tmp_path, capfd):
     with server(tmp_path / "file/state") as status:
         assert status() == "miss"
     log = capfd.readouterr().err
-    assert (log.count("are not being kept"), log.count("compiled will not outlive")) == (1, 1)
+    assert (log.count("are not being kept"), log.count("/state/compiled cause=")) == (1, 1)
 
 
 def test_servers_share_a_directory(tmp_path):

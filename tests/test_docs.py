@@ -40,8 +40,8 @@ def test_the_examples_with_a_model_run(tmp_path):
     (tmp_path / "model.onnx").symlink_to(file := from_the_hub("onnx/model.onnx"))
     np.save(tmp_path / "corpus.npy", corpus := np.random.default_rng(0).standard_normal((50, 384)))
     program = (
-        blocks("README.md", "python")[0],
         *blocks("docs/models.md", "python"),
+        blocks("README.md", "python")[0],
         "print(search(inputs))",
     )
     with deviced.local_server() as address:

@@ -106,9 +106,10 @@ async def test_a_killed_executor_costs_only_its_own_users(client):
     assert await bystander.download(kept) == [2]
     assert {each.executor_id for each in await client.primitive_cache.entries()} == {other.id}
 
+    old_id, old_device = doomed.id, doomed.device
     fresh = await client.get_or_create_executor("cpu:0")
-    assert fresh.id != doomed.id
-    assert fresh.device.incarnation != doomed.device.incarnation
+    assert (fresh is doomed, fresh.id == old_id) == (True, False)
+    assert fresh.device.incarnation != old_device.incarnation
     assert (await client.lookup_device("cpu:1")).incarnation == other.device.incarnation
     assert await fresh.container("weights").keys() == []
     again = fresh.create_stream()
@@ -155,7 +156,7 @@ def keep_link_open(server_pid, request):
 def test_no_executor_outlives_a_killed_server(short_dir, lane, state, request):
     with (
         server_process("--listen", short_dir / "s", "--lane", lane) as server,
-        deviced.connect(server.address) as client,
+        deviced.connect(server.address, reconnect_timeout=0.1) as client,
     ):
         executor = client.get_or_create_executor("cpu:0")
         stream = executor.create_stream()
@@ -166,8 +167,8 @@ def test_no_executor_outlives_a_killed_server(short_dir, lane, state, request):
             keep_link_open(server.pid, request)
         server.kill()
         wait_until(lambda: is_gone(executor.pid))
-        for use in (executor.container().keys, executor.stats, stream.sync):
-            with pytest.raises(deviced.StateLost):
+        with pytest.raises(deviced.StateLost):
+            stream.sync()
+        for use in (executor.container().keys, executor.stats, client.list_devices):
+            with pytest.raises(deviced.Unavailable, match="no deviced server answers"):
                 use()
-        with pytest.raises(deviced.Unavailable):
-            client.list_devices()

@@ -235,7 +235,7 @@ def test_a_view_cannot_be_written(address, client, executor, weights):
     view = weights.view("w")
     with pytest.raises(ValueError, match="WRITEABLE"):
         view.flags.writeable = True
-    (memfd,) = memfds(address, executor._scope(), views={"container": "weights"})
+    (memfd,) = memfds(address, executor._tenancy.scope(), views={"container": "weights"})
     with memfd, open(f"/proc/self/fd/{memfd.fileno()}", "r+b", buffering=0) as reopened:
         for write in (
             reopened.write,
@@ -312,7 +312,7 @@ def test_shared_memory_is_not_inherited_and_works_after_the_main_thread(address)
 def test_a_region_that_comes_too_late_is_freed_and_a_dead_server_loses_state(short_dir):
     with (
         server_process("--listen", short_dir / "s") as server,
-        deviced.connect(server.address) as client,
+        deviced.connect(server.address, reconnect_timeout=0) as client,
     ):
         executor = client.get_or_create_executor("cpu:0")
         stream = executor.create_stream()
@@ -325,4 +325,6 @@ def test_a_region_that_comes_too_late_is_freed_and_a_dead_server_loses_state(sho
         server.kill()
         server.wait()
         with pytest.raises(deviced.StateLost):
+            np.asarray(x)
+        with pytest.raises(deviced.Unavailable):
             executor.container().views()

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deviced
+from deviced_server.executor.account import Account
+from deviced_server.executor.link_pb2 import Terms
 from deviced_server.executor.memory import MemoryPool
 from support.processes import wait_until
 from support.raw import declare, op, spec
@@ -117,6 +119,8 @@ def test_the_pool_stays_inside_its_limit_and_lends_no_block_twice(steps):
     driver = SimpleNamespace(is_host=True, allocate=lambda size: np.empty(size, np.uint8))
     pool, held = MemoryPool("CPU:0", 1000, driver), []
 
+    account = Account(pool, Terms())
+
     def footprint():
         return sum(each.nbytes if each.block is None else len(each.block) for each in held)
 
@@ -125,11 +129,11 @@ def test_the_pool_stays_inside_its_limit_and_lends_no_block_twice(steps):
             del held[: size % 3]
         elif size > 1000 - footprint():
             with pytest.raises(deviced.ResourceExhausted):
-                getattr(pool, action)(size)
+                getattr(account, action)(size)
         else:
-            held.append(getattr(pool, action)(size))
+            held.append(getattr(account, action)(size))
         pool.collect()
-        assert pool.in_use == sum(each.nbytes for each in held)
+        assert pool.in_use == account.in_use == sum(each.nbytes for each in held)
         assert footprint() + pool.pooled <= 1000
         blocks = [(id(e.block), len(e.block) >= e.nbytes) for e in held if e.block is not None]
         assert len(dict(blocks)) == len(blocks) == sum(fits for _, fits in blocks)

@@ -10,7 +10,7 @@ import pytest
 
 import deviced
 from deviced import OnnxModel
-from support.models import dense, in_process, saved
+from support.models import dense, in_process, parsed, saved
 from support.oracle import assert_same, downloaded
 from support.processes import script, started, wait_until
 
@@ -165,6 +165,9 @@ def test_the_stored_models_keep_within_their_bound(tmp_path):
         assert list(statuses(0, 1, 0, 2, 0, 1)) == ["miss", "miss", "disk", "miss", "disk", "miss"]
         assert len(list((tmp_path / "models").iterdir())) == 3
         assert own.exists()
+        with pytest.raises(deviced.InvalidArgument):
+            executor.get_or_create_primitive(OnnxModel(b"x" * 2 * models[0].nbytes))
+        assert list(statuses(0, 1)) == ["disk", "disk"]
 
 
 def test_a_state_directory_that_cannot_be_written_costs_only_the_keeping(tmp_path):
@@ -195,12 +198,16 @@ def test_the_config_file_s_models_load_whenever_their_executor_opens(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("host_device = 2", "host_device"),
+        ("host_device = 2", "host_device.*is it host_devices"),
         ("host_devices = 'two'", "host.devices.*two"),
         ("[[models]]\nname = 'x'", "a model has a path"),
         ("[[models]]\npath = 'absent.onnx'", "there is no model at .*absent.onnx"),
         ("[[models]]\npath = 'deviced.toml'\ndevice = 'gpu:7'", "(?i)gpu:7"),
         ("[models]\npath = 'a'", r"\[\[models\]\]"),
+        ("[[models]]\npath = 'deviced.toml'\nname = '_x'", "not a resource name"),
+        ("[[models]]\npath = 'deviced.toml'\n" * 2, "two models are named 'deviced'"),
+        ("quota_lease_time = '5 fortnights'", "quota_lease_time.*not a duration"),
+        ("quota_memory = '8 GiBs'", "quota_memory.*not a size"),
         ("= 1", "deviced.toml.*line 1"),
     ],
 )
@@ -209,3 +216,21 @@ def test_a_bad_config_file_is_refused_by_name(tmp_path, text, message):
     with pytest.raises(deviced.Unavailable, match=message) as raised, serving(config=config):
         pass
     assert "Traceback" not in str(raised.value)
+
+
+def test_work_that_is_short_of_memory_waits_for_it_and_evicts_cached_models():
+    text = "negate (float[n] x) => (float[n] y) { y = Neg(x) }"
+    with serving(host_memory=64 * MIB) as (client, executor):
+        negate = executor.get_or_create_primitive(OnnxModel(parsed(text).SerializeToString()))
+        for seed in range(3):
+            executor.get_or_create_primitive(OnnxModel(dense(seed, 4096, 1200).SerializeToString()))
+        x = executor.create_stream().run(negate, np.ones(2 * MIB, "float32"))["y"]
+        streams = [executor.create_stream() for _ in range(24)]
+        negated = [
+            (s, s.run(negate, x)["y"] if n % 2 else s.run("negative", x))
+            for n, s in enumerate(streams)
+        ]
+        sums = [stream.run("sum", y) for stream, y in negated]
+        del negated
+        assert downloaded(sums) == [2 * MIB] * 24
+        assert client.primitive_cache.stats().evictions >= 3

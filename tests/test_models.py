@@ -1,5 +1,7 @@
 """A model's inputs and outputs, and work on outputs whose shape is not yet known."""
 
+import operator
+
 import grpc
 import numpy as np
 import pytest
@@ -48,13 +50,14 @@ def test_inputs_come_by_dict_by_keyword_or_alone(executor, stream, model):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"z": X}, r"takes a dict of \{x: float32\[batch,4\]\}, and is given \['z'\]"),
+        ({"z": X}, r"takes \{x: float32\[batch,4\]\} by name, and is given \['z'\]"),
         ({"x": X, "z": X}, r"is given \['x', 'z'\]"),
         ({}, r"is given \[\]"),
         ({"x": X[0]}, r"'x' is float32\[batch,4\], and is given float32\[4\]"),
         ({"x": X.T}, r"is given float32\[4,5\]"),
         ({"x": X.astype(float)}, r"is given float64\[5,4\]"),
-        ({"x": [[1.0], [1.0, 2.0]]}, "an input is no float32"),
+        ({"x": [[1.0], [1.0, 2.0]]}, "is no array"),
+        ({"x": [[None, 1, 2, 3]]}, "devices do not hold"),
     ],
 )
 def test_a_wrong_input_raises_at_the_call(stream, model, inputs, message):
@@ -63,15 +66,23 @@ def test_a_wrong_input_raises_at_the_call(stream, model, inputs, message):
     stream.sync()
 
 
-def test_python_s_floats_are_not_cut_to_integers(executor, stream):
+def test_a_list_takes_an_input_s_type_only_if_it_fits(executor, stream):
     with pytest.raises(deviced.InvalidArgument, match="is given float64"):
         stream.run(load(executor, TWO_INPUTS), a=[0.5], b=[1])
+    twice = load(
+        executor, "same (uint8[m, n] x) => (uint8[m, n] y, uint8[m, n] y) { y = Identity(x) }"
+    )
+    with pytest.raises(deviced.InvalidArgument, match="300 does not fit an input of uint8"):
+        stream.run(twice, [np.array([1, 300])])
+    with pytest.raises(deviced.InvalidArgument, match="one without a name"):
+        stream.run(twice, [[1]], x=[[2]])
+    assert_same(downloaded(stream.run(twice, [[]])), {"y": np.zeros((1, 0), "uint8")})
 
 
 def test_a_failed_run_fails_its_stream_alone(executor, stream):
     add = load(executor, TWO_INPUTS)
     later = stream.run("negative", stream.run(add, a=[1, 2], b=[1, 2, 3])["c"])
-    with pytest.raises(deviced.InvalidArgument, match="the model refused its inputs") as raised:
+    with pytest.raises(deviced.InvalidArgument, match="the model failed") as raised:
         later.spec()
     assert (raised.value.reason, stream.ok()) == ("MODEL_FAILED", False)
     assert np.asarray(executor.create_stream().run(add, a=[1], b=[2])["c"]) == 3
@@ -96,6 +107,8 @@ def test_a_model_that_never_ends_stops_when_cancelled_or_abandoned(address, exec
         y = theirs.create_stream().run(load(theirs, text), endless)["y"]
         with pytest.raises(deviced.DeadlineExceeded):
             y.spec(timeout=0.1)
+    with pytest.raises(deviced.DeadlineExceeded), executor.create_stream() as request:
+        request.run(load(executor, text), endless)["y"].spec(timeout=0.1)
     wait_until(lambda: executor.stats().queued_commands == 0)
 
 
@@ -125,6 +138,7 @@ def test_ops_queue_on_outputs_without_waiting(executor, model):
         lambda y: np.where(y > 0, y, -1),
         lambda y: y / np.linalg.norm(y + 1, axis=1, keepdims=True),
         lambda y: y * len(y),
+        lambda y: operator.iadd(y.sum(), np.float64(1)),
     ],
 )
 def test_numpy_s_habits_work_on_outputs(executor, model, function):
@@ -216,7 +230,7 @@ def test_the_command_runs_a_model_and_stores_one(address, executor, stream, tmp_
     assert "float32[5,3]" in cli(*command).stdout
     assert_same(np.load(tmp_path / "y.npy"), Y)
     assert "y.npy exists" in cli(*command).stderr
-    assert "takes a dict of {x: float32[batch,4]}" in cli("run", "my model.onnx").stderr
+    assert "takes {x: float32[batch,4]} by name" in cli("run", "my model.onnx").stderr
     assert "NAME=FILE" in cli("run", "my model.onnx", "--input", "x.npy").stderr
     assert "model " in cli("containers", "put", "models", "dense", "my model.onnx").stdout
     assert_same(np.asarray(stream.run(executor.container("models").get("dense"), X)["y"]), Y)

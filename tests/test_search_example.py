@@ -1,5 +1,8 @@
 import concurrent.futures
+import contextlib
 import json
+import os
+import signal
 import socket
 import subprocess
 import urllib.error
@@ -34,8 +37,8 @@ def scores():
 
 
 @pytest.fixture(params=[[], ["--preload"]], ids=["plain", "preload"])
-def site(request, scores, monkeypatch):
-    """Yields a client of the device's server, and a function that asks the web server."""
+def site(request, scores, monkeypatch, short_dir):
+    """Yields a client of the device's server, and functions to ask the site and restart that."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(**fields):
@@ -47,7 +50,14 @@ def site(request, scores, monkeypatch):
         with response:
             return response.status, json.load(response)
 
-    with deviced.local_server() as address, socket.create_server(("127.0.0.1", 0)) as listener:
+    flags = {"listen": f"{short_dir}/s", "state_dir": short_dir / "state"}
+    with contextlib.ExitStack() as server, socket.create_server(("127.0.0.1", 0)) as listener:
+        address = server.enter_context(deviced.local_server(**flags))
+
+        def restart():
+            server.close()
+            server.enter_context(deviced.local_server(**flags))
+
         monkeypatch.setenv("DEVICED_ADDRESS", address)
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # `scores` has fetched the files.
         options = ["--workers=8", f"--bind=fd://{listener.fileno()}", *request.param]
@@ -55,13 +65,13 @@ def site(request, scores, monkeypatch):
         with subprocess.Popen(command, pass_fds=[listener.fileno()]) as gunicorn:
             try:
                 with deviced.connect(address) as client:
-                    yield client, get
+                    yield client, get, restart
             finally:
                 gunicorn.terminate()
 
 
-def test_eight_workers_share_the_model_and_the_embeddings(site, scores):
-    (client, get), workers = site, set()
+def test_eight_workers_share_a_model_and_ride_out_a_crash_and_a_restart(site, scores):
+    (client, get, restart), workers = site, set()
     expected = sorted(scores, key=scores.get, reverse=True)[:3]
     assert expected[0].startswith("Patch the inner tube")
 
@@ -75,8 +85,15 @@ def test_eight_workers_share_the_model_and_the_embeddings(site, scores):
         else:
             assert (status, "top_k" in body["error"]) == (400, True)
 
+    def kill_executor():
+        os.kill(client.get_executor("cpu:0").pid, signal.SIGKILL)
+        wait_until(lambda: not client.list_executors())
+
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        wait_until(lambda: list(pool.map(ask, range(32))) and len(workers) == 8)
+        for blow in (lambda: None, kill_executor, restart):
+            blow()
+            workers.clear()
+            wait_until(lambda: list(pool.map(ask, range(32))) and len(workers) == 8)
     assert get(q="word " * 700)[0] == get(q="")[0] == 200
     (container,) = client.list_containers()
     held = client.get_executor("cpu:0").memory_in_use()

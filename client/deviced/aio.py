@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from deviced.objects import client, container, event, executor, fusion, primitive_cache, stream
 from deviced.objects.mode import Async, Opening
 from deviced.session.asyncio_transport import AsyncioTransport
+from deviced.session.connection import RECONNECT_SECONDS, Connection
 from deviced.session.endpoint import Endpoint
-from deviced.session.session import Session
 
 __all__ = [
     "Client",
@@ -57,11 +57,15 @@ def connect(
     name: str | None = None,
     wait: float = 0,
     lease_timeout: float | None = None,
+    reconnect_timeout: float = RECONNECT_SECONDS,
 ) -> Opening[Client]:
     """Like `deviced.connect`. Await the result, or use it in `async with`."""
 
     async def open_client() -> Client:
-        transport = AsyncioTransport(Endpoint.resolve(address, token, ca))
-        return Client(await Session.open(transport, name, wait, lease_timeout))
+        endpoint, times = (
+            Endpoint.resolve(address, token, ca),
+            (wait, lease_timeout, reconnect_timeout),
+        )
+        return Client(await Connection.open(AsyncioTransport, endpoint, name, *times))
 
     return Opening(open_client)

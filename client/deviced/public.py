@@ -35,6 +35,7 @@ from deviced.objects.primitive import Primitive
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import Device
 from deviced.objects.stream import Stream
+from deviced.session.deadline import timeout
 from deviced.tracing.recording import trace
 
 __all__ = [
@@ -74,5 +75,6 @@ __all__ = [
     "Unimplemented",
     "connect",
     "local_server",
+    "timeout",
     "trace",
 ]

@@ -1,7 +1,6 @@
 """`deviced-server`: starts, serves until told to stop, and drains."""
 
 import asyncio
-import logging
 import os
 import resource
 import signal
@@ -11,28 +10,36 @@ import uvloop
 
 from deviced.common.allocator import keep_message_buffers
 from deviced.common.errors import Error
+from deviced_server import logs
 from deviced_server.core.device_manager import DeviceManager
+from deviced_server.core.identities import Identities
 from deviced_server.core.model_store import ModelStore
 from deviced_server.core.primitive_cache import PrimitiveCache
-from deviced_server.core.runtime import ExecutorSettings, Runtime, log
+from deviced_server.core.runtime import ExecutorSettings, Runtime
+from deviced_server.core.token_files import TokenFiles
 from deviced_server.discovery import discover
 from deviced_server.executor.link_pb2 import Open
 from deviced_server.rpc.frontend import Frontend
 from deviced_server.settings import Settings, read_settings
-from deviced_server.state import open_cache
+from deviced_server.state import open_folder
+from deviced_server.tls import Tls
+
+_HOW_TO_CONNECT = """\
+It uses a certificate of its own. Clients trust it with DEVICED_CA={ca}
+Run `deviced token create NAME` here, which prints all that a client needs."""
 
 
 def main() -> None:
     try:
         settings = read_settings()
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        log.setLevel(settings.log_level.upper())
+        logs.start(settings.log_level, settings.log_format == "json")
+        tls = Tls.choose(settings)
         _tune_process()
         findings = discover(settings.host_devices, settings.host_memory, settings.accelerators)
         for finding in findings:
             for problem in finding.problems:
-                log.info("%s: %s", finding.backend, problem)
-        uvloop.run(serve(settings, DeviceManager(settings.task_name, findings)))
+                logs.info("a back end found a lack", backend=finding.backend, problem=problem)
+        uvloop.run(serve(settings, tls, DeviceManager(settings.task_name, findings)))
     except Error as error:
         sys.exit(f"deviced-server: {error}")
 
@@ -44,36 +51,42 @@ def _tune_process() -> None:
     keep_message_buffers()
 
 
-async def serve(settings: Settings, devices: DeviceManager) -> None:
+async def serve(settings: Settings, tls: Tls, devices: DeviceManager) -> None:
     cache = PrimitiveCache(settings.primitive_cache_capacity, settings.primitive_cache_bytes)
-    runtime = Runtime(settings.job, devices, cache, _executor_settings(settings))
-    frontend = Frontend(runtime, settings)
+    tokens = TokenFiles(open_folder(settings.state_dir, "tokens"))
+    identities = Identities(tokens, settings.admin_token, settings.quotas)
+    runtime = Runtime(settings.job, devices, cache, identities, _executor_settings(settings))
+    frontend = Frontend(runtime, settings, tls)
+    following = asyncio.create_task(identities.follow_files())
     stop_requested = _watch_for_stop(settings.stop_with_stdin)
     try:
         addresses = await frontend.start()
         print(*(f"deviced-server is listening on {a}" for a in addresses), sep="\n", flush=True)
+        if tls.own:
+            print(_HOW_TO_CONNECT.format(ca=tls.ca), flush=True)
         await stop_requested.wait()
         stop_requested.clear()
-        log.info("draining for up to %d s; signal again to stop now", settings.drain_seconds)
+        logs.info("draining; signal again to stop now", seconds=settings.drain_seconds)
         await frontend.report_not_serving()
         ends = [asyncio.create_task(each) for each in (runtime.drain(), stop_requested.wait())]
         await asyncio.wait(ends, timeout=settings.drain_seconds, return_when="FIRST_COMPLETED")
     finally:
+        following.cancel()
         await runtime.close()
         await frontend.stop()
 
 
 def _executor_settings(settings: Settings) -> ExecutorSettings:
     compiled, models = (
-        open_cache(settings.state_dir, name) if capacity else None
+        open_folder(settings.state_dir, name) if capacity else None
         for name, capacity in (
             ("compiled", settings.disk_cache_bytes),
             ("models", settings.model_cache_bytes),
         )
     )
-    opening = Open()
+    opening = Open(logs_json=settings.log_format == "json")
     if compiled:
-        opening = Open(cache_directory=bytes(compiled), cache_bytes=settings.disk_cache_bytes)
+        opening.cache_directory, opening.cache_bytes = bytes(compiled), settings.disk_cache_bytes
     store = ModelStore(models, settings.model_cache_bytes)
     return ExecutorSettings(opening, settings.sandbox_idle_seconds, store, settings.models)
 

@@ -1,19 +1,22 @@
 """Settings from flags, variables and the config file. A bad one is refused by name."""
 
 import argparse
+import difflib
+import grp
 import os
 import re
-import ssl
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from deviced.common import device_name
-from deviced.common.address import Address, TcpAddress, default_address, parse_address
+from deviced.common.address import Address, TcpAddress, UnixAddress, default_address, parse_address
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import Error, InvalidArgument
-from deviced.common.sizes import parse_size
+from deviced.common.quotas import QUOTAS
+from deviced.common.sizes import parse_seconds, parse_size
+from deviced.v1.identity_pb2 import Quotas
 from deviced_server.config import read_config
 from deviced_server.core.models import Preload
 from deviced_server.discovery import ACCELERATORS
@@ -33,26 +36,34 @@ class Settings:
     host_devices: int
     host_memory: int
     accelerators: list[str]
-    sandbox_idle_seconds: int
+    sandbox_idle_seconds: float
     primitive_cache_capacity: int
     primitive_cache_bytes: int
     state_dir: Path
     disk_cache_bytes: int
     model_cache_bytes: int
     models: list[Preload]
-    drain_seconds: int
+    drain_seconds: float
     log_level: str
     stop_with_stdin: bool
     admin_token: str
-    tls_key_pair: tuple[bytes, bytes] | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    plaintext: bool
+    socket_group: str
+    quotas: Quotas
+    metrics: TcpAddress | None
+    log_format: str
 
     @property
     def task_name(self) -> DeviceName:
         return DeviceName(self.job, self.replica, self.task)
 
 
-def _bounded(lowest: int, highest: int, parse: Callable[[str], int] = int) -> Callable[[str], int]:
-    def read(text: str) -> int:
+def _bounded(
+    lowest: int, highest: int, parse: Callable[[str], float] = int
+) -> Callable[[str], float]:
+    def read(text: str) -> float:
         if parse is int and not re.fullmatch(r"-?[0-9]+", text):
             raise ValueError(f"{text!r} is not a whole number")
         if not lowest <= (number := parse(text)) <= highest:
@@ -80,6 +91,19 @@ def _switch(text: str) -> bool:
 
 def _addresses(text: str) -> list[Address]:
     return [parse_address(each) for each in text.split(",")]
+
+
+def _tcp_address(text: str) -> TcpAddress:
+    if not isinstance(address := parse_address(text), TcpAddress):
+        raise ValueError(f"{text!r} is not HOST:PORT")
+    return address
+
+
+def _group(text: str) -> str:
+    try:
+        return (grp.getgrgid(int(text)) if text.isdecimal() else grp.getgrnam(text)).gr_name
+    except (KeyError, OverflowError):
+        raise ValueError(f"there is no group {text!r}") from None
 
 
 def _accelerators(text: str) -> list[str]:
@@ -130,20 +154,28 @@ _OPTIONS = [
             "memory for arrays on all host devices together; 0 means 80%% of what there is"),
     _Option("accelerators", "LIST", _accelerators, list(ACCELERATORS),
             "the back ends to look for, or none"),
-    _Option("sandbox_idle_seconds", "N", _bounded(1, 86_400), 600,
+    _Option("sandbox_idle_seconds", "TIME", _bounded(1, 86_400, parse_seconds), 600,
             "how long a sandbox in which nobody holds anything stays open"),
     _Option("primitive_cache_capacity", "N", _bounded(0, _MAX_INT64), 1024,
             "the most cached primitives; 0 turns the cache off"),
     _Option("primitive_cache_bytes", "SIZE", _size, 1 << 30, "the most bytes of cached primitives"),
     _Option("state_dir", "DIR", lambda text: Path(text).expanduser(), None,
-            "where compiled code and models are kept (default: ~/.local/state/deviced)"),
+            "where code, models and tokens are kept (default: ~/.local/state/deviced)"),
     _Option("disk_cache_bytes", "SIZE", _size, 1 << 30,
             "the most bytes of compiled graphs there; 0 keeps none"),
     _Option("model_cache_bytes", "SIZE", _size, 16 << 30,
             "the most bytes of models' files there; 0 keeps none"),
     _Option("tls_cert", "FILE", _file, None, "a PEM certificate chain for the TCP addresses"),
     _Option("tls_key", "FILE", _file, None, "the certificate's PEM key"),
-    _Option("drain_seconds", "N", _bounded(0, 86_400), 10,
+    _Option("plaintext", "on|off", _switch, False,
+            "use no TLS beyond loopback, as behind a service mesh"),
+    _Option("socket_group", "GROUP", _group, "",
+            "let this group's users connect to the Unix sockets, with the role run"),
+    *(_Option(f"quota_{x.flag}", x.metavar, _bounded(0, _MAX_INT64, x.parse), x.default,
+              f"for each identity but admins: {x.meaning}") for x in QUOTAS),
+    _Option("metrics", "HOST:PORT", _tcp_address, None, "serve Prometheus metrics there"),
+    _Option("log_format", "FORMAT", _matching("text|json", "text or json"), "text", "text or json"),
+    _Option("drain_seconds", "TIME", _bounded(0, 86_400, parse_seconds), 10,
             "how long work under way may take after SIGTERM"),
     _Option("log_level", "LEVEL", _level, "info", "debug, info, warning or error"),
 ]
@@ -155,21 +187,27 @@ def read_settings(arguments: Sequence[str] | None = None) -> Settings:
     file = given.config or os.environ.get("DEVICED_CONFIG", "").strip()
     config, models = read_config(Path(file).expanduser()) if file else ({}, [])
     if unknown := config.keys() - {"admin_token", *(option.name for option in _OPTIONS)}:
-        raise InvalidArgument(f"{file}: there is no setting {min(unknown)!r}", "BAD_SETTING")
+        like = difflib.get_close_matches(min(unknown), [option.name for option in _OPTIONS], 1)
+        hint = "".join(f"; is it {each}?" for each in like)
+        raise InvalidArgument(f"{file}: there is no setting {min(unknown)!r}{hint}", "BAD_SETTING")
     values = {x.name: _read(x, getattr(given, x.name), config.get(x.name), file) for x in _OPTIONS}
-    values["listen"] = values["listen"] or [default_address()]
-    values["state_dir"] = values["state_dir"] or default_state_dir()
-    key_pair = _key_pair(values.pop("tls_cert"), values.pop("tls_key"))
     token = (os.environ.get("DEVICED_ADMIN_TOKEN") or config.get("admin_token", "")).strip()
-    for address in values["listen"]:
-        if isinstance(address, TcpAddress):
-            _check_tcp(address, token, key_pair is not None)
+    if not re.fullmatch(r"[!-~]*", token):
+        raise InvalidArgument("DEVICED_ADMIN_TOKEN must be ASCII, without spaces", "BAD_SETTING")
+    if values["socket_group"]:
+        _check_group(values)
+    listen = values["listen"] = list(values["listen"] or ())
+    # With no admin token, only a socket lets anybody in to make tokens.
+    if not listen or not (token or any(isinstance(each, UnixAddress) for each in listen)):
+        listen.append(default_address())
+    values["state_dir"] = values["state_dir"] or default_state_dir()
+    quotas = Quotas(**{x.name: int(values.pop(f"quota_{x.flag}")) for x in QUOTAS})
     return Settings(
         **values,
+        quotas=quotas,
         models=models,
         stop_with_stdin=given.stop_with_stdin,
         admin_token=token,
-        tls_key_pair=key_pair,
     )
 
 
@@ -178,15 +216,17 @@ def _parser() -> argparse.ArgumentParser:
         "deviced-server",
         description="Shares this machine's devices among many processes.",
         epilog="Each option with a value also reads a variable: DEVICED_HOST_DEVICES for "
-        "--host-devices, and so on. A TCP address needs DEVICED_ADMIN_TOKEN.",
+        "--host-devices, and so on. TCP clients need a token from `deviced token create`, or "
+        "DEVICED_ADMIN_TOKEN.",
         allow_abbrev=False,
     )
     for option in _OPTIONS:
         shown = "on" if option.default is True else option.default
         shown = ",".join(shown) if isinstance(shown, list) else shown
         default = f" (default: {shown})" if shown else ""
+        bare: dict[str, Any] = {"nargs": "?", "const": "on"} if option.read is _switch else {}
         parser.add_argument(
-            option.flag, metavar=option.metavar, action="append", help=option.help + default
+            option.flag, metavar=option.metavar, action="append", help=option.help + default, **bare
         )
     parser.add_argument(
         "--config", metavar="FILE", help="a TOML file of these settings, and of models to load"
@@ -213,31 +253,10 @@ def _read(option: _Option, flags: list[str] | None, configured: str | None, file
         raise InvalidArgument(f"{source}: {cause}", "BAD_SETTING") from None
 
 
-def _key_pair(certificate: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:
-    if certificate is None and key is None:
-        return None
-    if certificate is None or key is None:
-        raise InvalidArgument("--tls-cert and --tls-key go together", "BAD_SETTING")
-    try:
-        # gRPC would only say that it cannot bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except ssl.SSLError as cause:
+def _check_group(values: dict[str, Any]) -> None:
+    own_sockets = [x for x in values["listen"] or () if isinstance(x, UnixAddress)]
+    if not own_sockets or not values["lane"]:
         raise InvalidArgument(
-            f"--tls-cert and --tls-key are not a PEM certificate and its unencrypted key: {cause}",
-            "BAD_SETTING",
-        ) from None
-    return key.read_bytes(), certificate.read_bytes()
-
-
-def _check_tcp(address: TcpAddress, token: str, has_tls: bool) -> None:
-    if not re.fullmatch(r"[!-~]+", token):
-        raise InvalidArgument(
-            f"listening on {address} needs DEVICED_ADMIN_TOKEN, in ASCII without spaces; "
-            "`openssl rand -hex 24` makes a good one",
-            "BAD_SETTING",
-        )
-    if not address.is_local and not has_tls:
-        raise InvalidArgument(
-            f"listening on {address}, beyond loopback, needs --tls-cert and --tls-key",
+            "--socket-group needs the lane, and a --listen unix:PATH that the group can reach",
             "BAD_SETTING",
         )

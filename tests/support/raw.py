@@ -11,7 +11,9 @@ from google.rpc import error_details_pb2, status_pb2
 import deviced.session.endpoint  # noqa: F401  Loads every service.
 from deviced.v1 import array_pb2
 
-_NOUNS = "Array Container Device Event Executor Fusion Lease Model Primitive Queue Server Stream"
+_NOUNS = """
+    Array Container Device Event Executor Fusion Identity Lease Model Primitive Queue Server Stream
+"""
 SERVICES = [
     descriptor_pool.Default().FindServiceByName(f"deviced.v1.{noun}Service")
     for noun in _NOUNS.split()
@@ -53,7 +55,9 @@ def declare(stream, handle, *shape):
 
 
 def error_info(failure):
-    status = status_pb2.Status.FromString(failure.trailing_metadata()["grpc-status-details-bin"])
+    status = status_pb2.Status.FromString(
+        dict(tuple(failure.trailing_metadata()))["grpc-status-details-bin"]
+    )
     info = error_details_pb2.ErrorInfo()
     assert status.details[0].Unpack(info)
     assert (status.code, status.message) == (failure.code().value[0], failure.details())

@@ -19,7 +19,7 @@ class Gate:
 
     def open(self):
         stream, host = self._stream, np.ones(1, np.float32)
-        sending = uploads.send_chunks(stream.parent, *self._queued, host, self.array._spec, None)
+        sending = uploads.send_chunks(stream._tenancy, *self._queued, host, self.array._spec, None)
         return stream._session.drive(sending)
 
 

@@ -1,8 +1,10 @@
 """What each subcommand does. Each takes the client and its own arguments, and returns a report."""
 
 import contextlib
+import json
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +74,26 @@ def close_executor(client: Client, device: str, sandbox: bool) -> Report:
     return executors(client)
 
 
+def drain(client: Client, device: str, deadline: float) -> Report:
+    """let a device's work end, close it, and keep it closed"""
+    return Report({"device": device, "in_time": client.drain_device(device, deadline)})
+
+
+def resume(client: Client, device: str) -> Report:
+    """let a drained device be opened again"""
+    client.resume_device(device)
+    return Report({"device": device, "healthy": client.lookup_device(device).healthy})
+
+
+def timeline(client: Client, file: str, seconds: float) -> Report:
+    """record the streams' work in a new file, which Perfetto opens"""
+    with _new_file(file) as out:
+        trace = client.timeline(seconds)
+        out.write(json.dumps(trace).encode())
+    spans = sum(each["ph"] == "X" for each in trace["traceEvents"])
+    return Report({"file": file, "spans": spans, **trace["otherData"]})
+
+
 def cache(client: Client) -> Report:
     """show, list, resize or clear the primitive cache"""
     return Report(fields(client.primitive_cache.stats()))
@@ -103,13 +125,18 @@ def clear_cache(client: Client) -> Report:
 def containers(client: Client) -> Report:
     """list, show, fill or clear containers"""
     found = [fields(each) for each in client.list_containers()]
-    return Report(found, ["device", "name", "resources", "size_bytes"], "there is no container")
+    return Report(
+        found,
+        ["device", "name", "resources", "size_bytes", "owner", "shared_with"],
+        "there is no container",
+    )
 
 
 def show_container(client: Client, name: str) -> Report:
     """list what a container holds, on every device"""
     found = []
-    for executor in client.list_executors():
+    own = ("", client.identity().name)
+    for executor in (each for each in client.list_executors() if each.identity in own):
         container = executor.container(name)
         for key in container.keys():  # noqa: SIM118
             held = container.get(key)
@@ -152,13 +179,17 @@ def read_array(file: str) -> NDArray[Any]:
 
 
 def write_array(stream: Stream, array: Array, name: str, file: str) -> None:
-    with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
-        on_failure.callback(os.remove, file)
+    with _new_file(file) as out:
         with progress_bar(name, array.nbytes) as progress:
             values = stream.download(array, progress=progress)
         # The format has no name for bfloat16, and float32 loses nothing of it.
         np.save(out, values.astype(np.float32) if array._spec.is_for_storage else values)
-        on_failure.pop_all()
+
+
+def share_container(client: Client, name: str, identities: list[str], device: str) -> Report:
+    """say which identities may read a container: names, '*' for all, or none"""
+    client.get_executor(device).container(name).share(identities)
+    return containers(client)
 
 
 def clear_containers(client: Client, names: list[str]) -> Report:
@@ -171,6 +202,7 @@ def clients(client: Client) -> Report:
     """list or evict clients"""
     found = [fields(each) for each in client.list_clients() if each.id != client.id]
     columns = ["id", "name", "pid", "peer", "age_seconds", "streams", "arrays", "array_bytes"]
+    columns += ["busy_seconds", "identity"]
     return Report(found, columns, "no other client is connected")
 
 
@@ -180,6 +212,18 @@ def evict_client(client: Client, client_id: int) -> Report:
     return clients(client)
 
 
+@contextlib.contextmanager
+def _new_file(file: str) -> Iterator[BinaryIO]:
+    with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.remove, file)
+        yield out
+        on_failure.pop_all()
+
+
 def _executor_fields(executor: Executor) -> dict[str, object]:
     identity = {"id": executor.id, "device": executor.device.name, "pid": executor.pid}
-    return identity | {"sandbox": executor.sandbox} | fields(executor.stats())
+    return (
+        identity
+        | {"sandbox": executor.sandbox, "identity": executor.identity}
+        | fields(executor.stats())
+    )

@@ -5,21 +5,26 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
-from deviced.cli import commands
+from deviced.cli import access, commands
 from deviced.cli.explain import explain
 from deviced.cli.output import Report, plain
 from deviced.cli.run import run as run_model
+from deviced.cli.top import top as watch
 from deviced.common.errors import Error, Unavailable
-from deviced.common.sizes import parse_size
+from deviced.common.quotas import QUOTAS
+from deviced.common.sizes import parse_seconds, parse_size
 from deviced.local import local_server
 from deviced.objects.client import connect
+from deviced.objects.tokens import Role
 
 
 def main() -> None:
     arguments = vars(_parser().parse_args())
     run, as_json = arguments.pop("run"), arguments.pop("json", False)
+    if as_json and run is watch:
+        arguments["once"] = True
     address, ca = arguments.pop("address", None), arguments.pop("ca", None)
     try:
         with contextlib.ExitStack() as opened:
@@ -31,6 +36,8 @@ def main() -> None:
                 print("No server is running. One started here finds:", file=sys.stderr)
                 client = connect(opened.enter_context(local_server()))
             report = run(opened.enter_context(client), **arguments)
+    except KeyboardInterrupt:
+        sys.exit(0 if run is watch else 130)
     except (Error, OSError) as error:
         sys.exit(f"deviced: {plain(str(error))}")
     with contextlib.suppress(BrokenPipeError), sys.stdout:  # As under `| head`.
@@ -41,9 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     # Taken at every level, so that they may stand anywhere on the line.
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--address", help="unix:PATH or HOST:PORT (default: DEVICED_ADDRESS)")
-    shared.add_argument("--ca", metavar="FILE", help="trust this CA's TLS (default: DEVICED_CA)")
+    shared.add_argument("--ca", help="a CA's PEM file, sha256:..., or none (default: DEVICED_CA)")
     shared.add_argument(
-        "--wait", metavar="SECONDS", type=float, help="wait for the server to start"
+        "--wait", metavar="TIME", type=_seconds, help="wait for the server to start"
     )
     shared.add_argument("--json", action="store_true", help="print JSON, with every field")
 
@@ -107,17 +114,56 @@ def _parser() -> argparse.ArgumentParser:
         transfer.add_argument("name")
         transfer.add_argument("file", help="a .npy file, or to put, a .onnx one")
         transfer.add_argument("--device", default="cpu:0", help="default: cpu:0")
+    sharing = command(actions, "share", commands.share_container)
+    sharing.add_argument("name")
+    sharing.add_argument("identities", nargs="*")
+    sharing.add_argument("--device", default="cpu:0", help="default: cpu:0")
     command(actions, "clear", commands.clear_containers).add_argument("names", nargs="*")
 
     actions = command(top, "clients", commands.clients).add_subparsers(metavar="ACTION")
     command(actions, "evict", commands.evict_client).add_argument(
         "client_id", metavar="id", type=int
     )
+
+    draining = command(top, "drain", commands.drain)
+    draining.add_argument("device")
+    draining.add_argument("--deadline", type=_seconds, default=60, help="default: 60s")
+    command(top, "resume", commands.resume).add_argument("device")
+
+    watching = command(top, "top", watch)
+    watching.add_argument("--interval", type=_seconds, default=1, help="default: 1s")
+    watching.add_argument("--once", action="store_true", help="print one view, and end")
+    recording = command(top, "timeline", commands.timeline)
+    recording.add_argument(
+        "file", nargs="?", default="timeline.json", help="default: timeline.json"
+    )
+    recording.add_argument("--seconds", type=_seconds, default=5, help="default: 5s")
+
+    command(top, "whoami", access.whoami)
+    actions = command(top, "token", access.tokens).add_subparsers(metavar="ACTION")
+    command(actions, "list", access.tokens)
+    command(actions, "revoke", access.revoke_token).add_argument("name")
+    creating = command(actions, "create", access.create_token)
+    creating.add_argument("--role", choices=get_args(Role), default="run", help="default: run")
+    creating.add_argument("--host", default="", help="HOST or HOST:PORT, as the client reaches it")
+    for action in (creating, command(actions, "set", access.set_quotas)):
+        action.add_argument("name")
+        for each in QUOTAS:
+            flag, read = f"--{each.flag.replace('_', '-')}", _explained(each.parse)
+            action.add_argument(
+                flag, dest=each.name, metavar=each.metavar, type=read, help=each.meaning
+            )
     return parser
 
 
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as cause:
-        raise argparse.ArgumentTypeError(cause) from None
+def _explained(parse: Callable[[str], float]) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as cause:
+            raise argparse.ArgumentTypeError(cause) from None
+
+    return read
+
+
+_size, _seconds = _explained(parse_size), _explained(parse_seconds)

@@ -2,15 +2,18 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deviced.common.sizes import format_size
+from deviced.common.sizes import format_seconds, format_size
 
 _PROGRESS_DELAY_SECONDS = 0.3
 _DIGEST_DIGITS = 12
+_LONGEST_SECONDS = 1e12
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def clipped(text: str, cells: int) -> str:
+    """Cuts plain text to a terminal's width, in which some characters count twice."""
+    widths = itertools.accumulate(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return text[: sum(each <= cells for each in widths)]
+
+
 def _flatten(record: Mapping[str, Any]) -> list[tuple[str, Any]]:
     nested = (_flatten(v) if isinstance(v, Mapping) else [(k, v)] for k, v in record.items())
     return [pair for pairs in nested for pair in pairs]
@@ -72,12 +81,14 @@ def _cell(key: str, value: Any) -> str:
         return ", ".join(_cell(key, each) for each in value)
     if value is None:
         return "-"
-    if key == "utilisation":
+    if key in ("utilisation", "busy"):
         return f"{value:.0%}"
     if key == "digest":
         return str(value)[:_DIGEST_DIGITS]
+    if key.endswith("_seconds") and isinstance(value, int | float) and not key.startswith("max_"):
+        return format_seconds(min(value, _LONGEST_SECONDS))
     if isinstance(value, float):
-        return f"{value:.0f}"
+        return f"{value:,.0f}"
     if isinstance(value, int) and ("byte" in key or key.startswith("memory")):
         return format_size(value) + "/s" * key.endswith("bandwidth")
     return plain(str(value))

@@ -31,7 +31,9 @@ def run(client: Client, model: str, inputs: list[str], outputs: list[str], devic
         if name in files:
             write_array(stream, array, name, files[name])
         first = np.asarray(array.reshape(-1)[:_SHOWN]).tolist()
-        shown = " ".join(f"{each:.6g}" for each in first) + " ..." * (array.size > _SHOWN)
+        shown = " ".join(
+            f"{each:.6g}" if type(each) is float else str(each) for each in first
+        ) + " ..." * (array.size > _SHOWN)
         rows.append(
             {"output": name, "spec": str(array.spec()), "file": files.get(name), "values": shown}
         )

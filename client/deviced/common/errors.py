@@ -112,13 +112,13 @@ class StateLost(Error):
 
 
 class DeviceLost(StateLost):
-    """The executor has ended. `get_or_create_executor` opens a new one."""
+    """The executor has ended. The next use of its Executor object opens a new one."""
 
     default_reason = "DEVICE_LOST"
 
 
 class LeaseExpired(StateLost):
-    """The server no longer holds this client's handles. Connect again."""
+    """The server no longer holds this client's handles. Unless evicted, the client goes on."""
 
     default_reason = "LEASE_EXPIRED"
 

@@ -30,6 +30,9 @@ MAX_BATCH_COMMANDS = 4096
 MAX_BATCH_FREES = 65_536
 MAX_BACKLOG_BYTES = 64 * MIB
 
+MAX_TOKENS = 4096
+MAX_CALLS = 16_384
+MAX_TIMELINE_SECONDS = 600
 MAX_LEASES = 16_384
 MAX_LEASE_SECONDS = 7 * 24 * 3600
 MAX_HANDLES = 1 << 20
@@ -56,6 +59,16 @@ def check_new_handle(handle: int, taken: Collection[int]) -> None:
     if len(taken) >= MAX_HANDLES:
         message = f"this lease holds {len(taken):,} handles on this executor; free some"
         raise ResourceExhausted(message, "OVER_LIMIT")
+
+
+def over_quota(identity: str, quota: str, wanted: float, limit: int) -> ResourceExhausted:
+    message = f"{identity} would have {wanted:,.0f} {quota}, and its quota is {limit:,}"
+    return ResourceExhausted(message, "OVER_QUOTA", quota=quota, wanted=int(wanted), limit=limit)
+
+
+def check_seconds(what: str, seconds: float, limit: int) -> None:
+    if not 0 <= seconds <= limit:
+        raise InvalidArgument(f"{what} is up to {limit:,} seconds, not {seconds:g}", "BAD_TIMEOUT")
 
 
 def check_name(what: str, name: str) -> None:

@@ -22,6 +22,9 @@ class OnnxModel:
     """
 
     def __init__(self, model: str | os.PathLike[str] | bytes | bytearray | memoryview) -> None:
+        if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
+            message = "OnnxModel takes a path or bytes, such as those of model.SerializeToString()"
+            raise InvalidArgument(message, "BAD_TYPE")
         source = (
             Path(model).expanduser().absolute()
             if isinstance(model, str | os.PathLike)

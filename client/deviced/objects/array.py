@@ -13,7 +13,7 @@ from deviced.objects.handle import Handle
 from deviced.objects.uploads import Progress
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 
 class Array(Handle, Habits):
@@ -26,8 +26,8 @@ class Array(Handle, Habits):
 
     _RANK = 1
 
-    def __init__(self, executor: "Executor[Any]", handle: int, spec: Spec) -> None:
-        self._executor = executor
+    def __init__(self, tenancy: "Tenancy", handle: int, spec: Spec) -> None:
+        self._tenancy = tenancy
         self._handle = handle
         self._known = spec
 
@@ -36,20 +36,20 @@ class Array(Handle, Habits):
 
         So do `shape` and `dtype` on the blocking client. Under asyncio, await this first.
         """
-        return self._executor._session.drive(self._await_spec(timeout))
+        return self._tenancy.session.drive(self._await_spec(timeout))
 
     async def _await_spec(self, timeout: float | None) -> Spec:
         if self._known is UNKNOWN:
-            promise = self._executor._queue.sync(self._live_handle())
+            promise = self._tenancy.queue.sync(self._live_handle())
             self._known = Spec.from_proto(
-                (await self._executor._session.answer(promise, timeout)).spec
+                (await self._tenancy.session.answer(promise, timeout)).spec
             )
         return self._known
 
     @property
     def _spec(self) -> Spec:  # type: ignore[override]
         if self._known is UNKNOWN:
-            if not self._executor._session.transport.blocks:
+            if not self._tenancy.session.transport.blocks:
                 message = (
                     "this needs the shape of an array that has not run; `await array.spec()` first"
                 )
@@ -57,9 +57,10 @@ class Array(Handle, Habits):
             self.spec()
         return self._known
 
-    @property
-    def _is_scalar(self) -> bool:
-        return not self._known.ndim
+    def __pow__(self, exponent: Any) -> Any:
+        if self._known is UNKNOWN and type(exponent) is int and exponent == 2:
+            return self._run("square", (self,), {})  # The base class would wait for the rank.
+        return Habits.__pow__(self, exponent)
 
     def free(self) -> None:
         """Gives the array up now. Work that is already queued still gets it."""
@@ -67,7 +68,7 @@ class Array(Handle, Habits):
 
     def __repr__(self) -> str:
         state = "" if self._handle else ", freed"
-        return f"<Array {self._known} on {self._executor.device.local_name}{state}>"
+        return f"<Array {self._known} on {self._tenancy.device.local_name}{state}>"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("an Array's values are on its device; download it to use them here")
@@ -75,7 +76,7 @@ class Array(Handle, Habits):
     __float__ = __int__ = __complex__ = __bool__
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        session = self._executor._session
+        session = self._tenancy.session
         if not session.transport.blocks:
             raise TypeError("this would block the event loop; use `await stream.download(array)`")
         if copy is False:
@@ -90,15 +91,15 @@ class Array(Handle, Habits):
         timeout: float | None = None,
         progress: Progress | None = None,
     ) -> NDArray[Any]:
-        executor, handle = self._executor, self._live_handle()
+        tenancy, handle = self._tenancy, self._live_handle()
         may_guess = self._known is UNKNOWN and out is None and progress is None
-        if may_guess and (small := await downloads.if_small(executor, handle, timeout)) is not None:
+        if may_guess and (small := await downloads.if_small(tenancy, handle, timeout)) is not None:
             self._known = Spec(small.shape, small.dtype)
             return small
         spec = await self._await_spec(timeout) if self._known is UNKNOWN else self._known
         try:
             return await downloads.download(
-                executor, self._live_handle(), spec, out, timeout, progress
+                tenancy, self._live_handle(), spec, out, timeout, progress
             )
         finally:
             del self  # A cancelled call's traceback can outlive it by long.
@@ -106,7 +107,7 @@ class Array(Handle, Habits):
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
         # Arrays keep a default stream alive. If its executor did, the two would form a cycle, and
         # a client that is dropped would hold its lease until the next garbage collection.
-        self._stream = stream = current.stream_on(self._executor)
+        self._stream = stream = current.stream_on(self._tenancy)
         result = stream.run(name, *operands, **attributes)
         if type(result) is Array:
             result._stream = stream

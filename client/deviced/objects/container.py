@@ -20,8 +20,10 @@ from deviced.common.shared_memory import Mapping
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
 from deviced.objects.handle import Handle, check_type
-from deviced.objects.mode import Mode, Remote, waits
+from deviced.objects.mode import Healing, Mode, waits
 from deviced.objects.primitive import Primitive
+from deviced.objects.tenancy import Tenancy
+from deviced.session import deadline
 from deviced.v1 import container_pb2 as pb
 from deviced.v1 import lane_pb2
 
@@ -31,15 +33,15 @@ if TYPE_CHECKING:
 Storable = Array | Primitive | ArrayLike
 
 
-class Container(Remote[Mode]):
+class Container(Healing[Mode]):
     """Memory, not storage: it ends with its executor. Whoever holds a resource keeps it."""
 
     def __init__(self, executor: "Executor[Mode]", name: str) -> None:
         limits.check_name("a container's name", name)
         self.name = name
         self._executor = executor
-        self._session = executor._session
-        self._stub = self._session.stubs.containers
+        super().__init__(executor._connection)
+        self._stub = self._stubs.containers
 
     def __repr__(self) -> str:
         name = repr(self.name) if self.name else "(default)"
@@ -59,23 +61,25 @@ class Container(Remote[Mode]):
     @waits
     async def get(self, name: str) -> Any:
         """Returns the Array or Primitive, without copying it, or raises `NotFound`."""
-        slot = self._new_slot(name)
+        return await self._get(await self._executor._live(), name)
+
+    async def _get(self, tenancy: Tenancy, name: str) -> Array | Primitive:
+        slot = _new_slot(tenancy, name)
         request = pb.GetResourceRequest(
-            scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
+            scope=tenancy.scope(), container=self.name, name=name, handle=slot._handle
         )
-        return self._fill(
-            slot, (await self._executor._call(self._stub.GetResource, request)).resource
-        )
+        return self._fill(slot, (await tenancy.call(self._stub.GetResource, request)).resource)
 
     @waits
     async def get_many(self, *names: str) -> list[Any]:
         """Like `get` for several names, as they stand at one moment, between `update`s."""
-        slots = {name: self._new_slot(name) for name in names}
+        tenancy = await self._executor._live()
+        slots = {name: _new_slot(tenancy, name) for name in names}
         handles = {name: slot._handle for name, slot in slots.items()}
         request = pb.GetResourcesRequest(
-            scope=self._executor._scope(), container=self.name, handles=handles
+            scope=tenancy.scope(), container=self.name, handles=handles
         )
-        response = await self._executor._call(self._stub.GetResources, request)
+        response = await tenancy.call(self._stub.GetResources, request)
         found = {each.name: self._fill(slots[each.name], each) for each in response.resources}
         return [found[name] for name in names]
 
@@ -88,13 +92,15 @@ class Container(Remote[Mode]):
         However many clients race, one loads while the others wait. If it fails or dies, the next
         takes over. On the asyncio client, `load` may be a coroutine function.
         """
-        slot = self._new_slot(name)
+        with deadline.timeout(timeout):
+            tenancy = await self._executor._live()
+        slot = _new_slot(tenancy, name)
         request = pb.GetOrCreateResourceRequest(
-            scope=self._executor._scope(), container=self.name, name=name, handle=slot._handle
+            scope=tenancy.scope(), container=self.name, name=name, handle=slot._handle
         )
-        method, queue = self._stub.GetOrCreateResource, self._executor._queue
+        method, queue = self._stub.GetOrCreateResource, tenancy.queue
         while True:
-            with self._session.responses(method, request, timeout, queue) as read:
+            with tenancy.session.responses(method, request, timeout, queue) as read:
                 if (response := await read()) and response.HasField("resource"):
                     return self._fill(slot, response.resource)
                 value = load()
@@ -104,7 +110,7 @@ class Container(Remote[Mode]):
                 with contextlib.suppress(DeadlineExceeded):  # The load outlasted it: ask anew.
                     if (response := await read()) and response.HasField("resource"):
                         return self._fill(slot, response.resource)
-            request.handle = (slot := self._new_slot(name))._handle
+            request.handle = (slot := _new_slot(tenancy, name))._handle
 
     @waits
     async def view(self, name: str) -> NDArray[Any]:
@@ -125,19 +131,35 @@ class Container(Remote[Mode]):
     async def delete(self, name: str) -> None:
         """Removes a name, or raises `NotFound`."""
         limits.check_name("a resource's name", name)
-        request = pb.DeleteResourceRequest(
-            executor_id=self._executor.id, container=self.name, name=name
-        )
-        await self._executor._call(self._stub.DeleteResource, request)
+        tenancy = await self._executor._live()
+        request = pb.DeleteResourceRequest(executor_id=tenancy.id, container=self.name, name=name)
+        await tenancy.call(self._stub.DeleteResource, request)
 
     @waits
     async def keys(self) -> list[str]:
         """Returns the names, sorted."""
-        request = pb.ListResourcesRequest(executor_id=self._executor.id, container=self.name)
-        pages = await self._session.pages(self._stub.ListResources, request, self._executor._queue)
+        tenancy = await self._executor._live()
+        request = pb.ListResourcesRequest(executor_id=tenancy.id, container=self.name)
+        pages = await tenancy.session.pages(self._stub.ListResources, request, tenancy.queue)
         return [resource.name for page in pages for resource in page.resources]
 
+    @waits
+    async def share(self, identities: str | abc.Iterable[str] = "*") -> None:
+        """Lets these identities read it, as "OWNER:NAME", in place of any earlier ones.
+
+        "*" means all of them, and an empty list makes it private again.
+        """
+        names = [identities] if isinstance(identities, str) else list(identities)
+        for name in names:
+            limits.check_name("an identity's name", name)
+        tenancy = await self._executor._live()
+        request = pb.ShareContainerRequest(
+            executor_id=tenancy.id, container=self.name, identities=names
+        )
+        await tenancy.call(self._stub.ShareContainer, request)
+
     async def _put(self, values: abc.Mapping[str, Storable], *, replace: bool) -> None:
+        tenancy = await self._executor._live()
         held: dict[str, Handle] = {}
         stream = None
         for name, value in values.items():
@@ -158,19 +180,21 @@ class Container(Remote[Mode]):
             elif value is None:
                 raise InvalidArgument(f"the value for {name!r} is None", "BAD_ARRAY")
             else:
-                stream = stream or self._executor.create_stream()
+                stream = stream or self._executor._stream_on(tenancy)
                 held[name] = stream.upload(value)
                 await stream._drain()
-        handles = {name: each._handle_on(self._executor) for name, each in held.items()}
+        handles = {name: each._handle_on(tenancy) for name, each in held.items()}
         request = pb.PutResourcesRequest(
-            scope=self._executor._scope(), container=self.name, resources=handles, replace=replace
+            scope=tenancy.scope(), container=self.name, resources=handles, replace=replace
         )
-        await self._executor._call(self._stub.PutResources, request)
+        await tenancy.call(self._stub.PutResources, request)
 
     async def _views(self, names: list[str]) -> dict[str, NDArray[Any]]:
+        tenancy = await self._executor._live()
+        seconds = deadline.left()
         views = lane_pb2.Views(container=self.name, names=names)
-        request = lane_pb2.LaneRequest(scope=self._executor._scope(), views=views)
-        if (lane := self._session.lane) is None:
+        request = lane_pb2.LaneRequest(scope=tenancy.scope(), views=views)
+        if (lane := tenancy.session.lane) is None:
             raise FailedPrecondition(
                 "views need the same-host lane: connect to the server's Unix socket, and leave "
                 "its --lane on; elsewhere, use get and download",
@@ -179,23 +203,26 @@ class Container(Remote[Mode]):
 
         def map_all() -> dict[str, NDArray[Any]]:
             mapped = {}
-            for response, memfd in lane.memfds(request, None):
+            for response, memfd in lane.memfds(request, seconds):
                 with memfd:
                     memory = Mapping(memfd.fileno(), writable=False).as_bytes()
                 shape, dtype, _ = Spec.from_proto(response.spec)
                 mapped[response.name] = np.ndarray(shape, dtype, memory)
             return dict(sorted(mapped.items()))
 
-        return await self._session.offload(map_all, self._executor._queue)
-
-    def _new_slot(self, name: str) -> Handle:
-        """Returns a handle that frees itself if the call that is to fill it is interrupted."""
-        limits.check_name("a resource's name", name)
-        return Handle(self._executor, self._session.new_handle())
+        return await tenancy.session.offload(map_all, tenancy.queue)
 
     def _fill(self, slot: Handle, resource: pb.Resource) -> Array | Primitive:
         handle, slot._handle = slot._handle, 0
         if resource.HasField("array"):
-            return Array(self._executor, handle, Spec.from_proto(resource.array))
+            return Array(slot._tenancy, handle, Spec.from_proto(resource.array))
         descriptor = descriptor_from_proto(resource.primitive.primitive_descriptor)
-        return Primitive(self._executor, handle, descriptor)._learn(resource.primitive)
+        primitive = Primitive(self._executor, slot._tenancy, descriptor)
+        primitive._handle, primitive._found_at = handle, (self.name, resource.name)
+        return primitive._learn(resource.primitive)
+
+
+def _new_slot(tenancy: Tenancy, name: str) -> Handle:
+    """Returns a handle that frees itself if the call that is to fill it is interrupted."""
+    limits.check_name("a resource's name", name)
+    return Handle(tenancy, tenancy.session.new_handle())

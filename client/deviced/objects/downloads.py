@@ -13,13 +13,13 @@ from deviced.session.regions import MIN_REGION_BYTES, Region, Regions
 from deviced.v1 import array_pb2
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 _MAX_RESERVED_BYTES = 8 * limits.MIB
 
 
 async def download(
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     array: int,
     spec: Spec,
     out: NDArray[Any] | None = None,
@@ -28,35 +28,33 @@ async def download(
 ) -> NDArray[Any]:
     if out is not None:
         _check_out(out, spec)
-    is_crowded = spec.nbytes * executor._session.outbox.unanswered > _MAX_RESERVED_BYTES
+    is_crowded = spec.nbytes * tenancy.session.outbox.unanswered > _MAX_RESERVED_BYTES
     if spec.nbytes < MIN_REGION_BYTES and not is_crowded:
-        return await _read_inline(executor, array, spec, out, timeout, progress)
-    regions, fits_an_answer = executor._regions, spec.nbytes <= limits.MAX_READ_BYTES
-    with executor._queue.holding(array):
+        return await _read_inline(tenancy, array, spec, out, timeout, progress)
+    regions, fits_an_answer = tenancy.regions, spec.nbytes <= limits.MAX_READ_BYTES
+    with tenancy.queue.holding(array):
         if is_crowded and (regions or fits_an_answer):
             # A Read reserves room for its bytes until the array is done, even if its caller leaves.
-            await executor._session.answer(executor._queue.sync(array), timeout)
+            await tenancy.session.answer(tenancy.queue.sync(array), timeout)
         if regions and (region := regions.take(spec.nbytes, for_download=True)):
             # If this wait is cut short, the region is dropped: the executor may yet write to it.
-            reading = executor._queue.read(array, region=region.handle)
-            await executor._session.answer(reading, timeout)
+            reading = tenancy.queue.read(array, region=region.handle)
+            await tenancy.session.answer(reading, timeout)
             return _reported(_take_out(regions, region, spec, out), progress)
         if fits_an_answer:
-            return await _read_inline(executor, array, spec, out, timeout, progress)
+            return await _read_inline(tenancy, array, spec, out, timeout, progress)
         is_direct = out is not None and out.flags.c_contiguous and out.dtype == spec.dtype
         result = out if out is not None and is_direct else np.empty(spec.shape, spec.dtype)
-        await _receive_chunks(executor, array, np.asarray(result), timeout, progress)
+        await _receive_chunks(tenancy, array, np.asarray(result), timeout, progress)
         return result if out is None or is_direct else _deliver(result, out)
 
 
-async def if_small(
-    executor: "Executor[Any]", array: int, timeout: float | None
-) -> NDArray[Any] | None:
+async def if_small(tenancy: "Tenancy", array: int, timeout: float | None) -> NDArray[Any] | None:
     """Fetches an array of unknown spec in one round trip, unless it proves too large for that."""
-    if executor._session.outbox.unanswered * limits.MAX_READ_BYTES > _MAX_RESERVED_BYTES:
+    if tenancy.session.outbox.unanswered * limits.MAX_READ_BYTES > _MAX_RESERVED_BYTES:
         return None
     try:
-        answer = await executor._session.answer(executor._queue.read(array), timeout)
+        answer = await tenancy.session.answer(tenancy.queue.read(array), timeout)
     except InvalidArgument as error:
         if error.reason != "OVER_LIMIT":
             raise
@@ -66,7 +64,7 @@ async def if_small(
 
 
 async def _read_inline(
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     array: int,
     spec: Spec,
     out: NDArray[Any] | None,
@@ -74,7 +72,7 @@ async def _read_inline(
     progress: Progress | None,
 ) -> NDArray[Any]:
     shape, dtype, nbytes = spec
-    answer = await executor._session.answer(executor._queue.read(array, nbytes or 1), timeout)
+    answer = await tenancy.session.answer(tenancy.queue.read(array, nbytes or 1), timeout)
     return _reported(_deliver(np.ndarray(shape, dtype, answer.data), out), progress)
 
 
@@ -103,16 +101,17 @@ def _deliver(received: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
 
 
 async def _receive_chunks(
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     array: int,
     into: NDArray[Any],
     timeout: float | None,
     progress: Progress | None,
 ) -> None:
-    session, unfilled = executor._session, shared_memory.bytes_of(into).data
-    request = array_pb2.DownloadRequest(scope=executor._scope(), array=array)
+    session, unfilled = tenancy.session, shared_memory.bytes_of(into).data
+    request = array_pb2.DownloadRequest(scope=tenancy.scope(), array=array)
+    await session.until_attached(tenancy.queue)
     with session.responses(
-        session.transport.bulk.download, request, timeout, executor._queue
+        session.transport.bulk.download, request, timeout, tenancy.queue
     ) as read:
         while (encoded := await read()) is not None:
             data = (

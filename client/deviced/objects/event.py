@@ -7,21 +7,19 @@ from deviced.objects.mode import Mode, Remote, waits
 from deviced.v1 import event_pb2
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 
 class Event(Handle, Remote[Mode]):
-    def __init__(self, executor: "Executor[Mode]", handle: int) -> None:
-        super().__init__(executor, handle)
-        self._session = executor._session
+    def __init__(self, tenancy: "Tenancy", handle: int) -> None:
+        super().__init__(tenancy, handle)
+        self._session = tenancy.session
 
     @waits
     async def is_done(self) -> bool:
         """Says whether the stream has reached this point, or has failed before it."""
-        request = event_pb2.GetEventRequest(
-            scope=self._executor._scope(), event=self._live_handle()
-        )
-        return (await self._executor._call(self._session.stubs.events.GetEvent, request)).done
+        request = event_pb2.GetEventRequest(scope=self._tenancy.scope(), event=self._live_handle())
+        return (await self._tenancy.call(self._session.stubs.events.GetEvent, request)).done
 
     @waits
     async def sync(self, timeout: float | None = None) -> None:
@@ -32,12 +30,12 @@ class Event(Handle, Remote[Mode]):
     async def elapsed_since(self, start: "Event[Mode]", timeout: float | None = None) -> float:
         """Waits for both events, and returns the seconds between them on the device."""
         check_type(start, Event, "elapsed_since")
-        start._handle_on(self._executor)
+        start._handle_on(self._tenancy)
         return (await self._completed_ns(timeout) - await start._completed_ns(timeout)) / 1e9
 
     def __repr__(self) -> str:
-        return f"<Event {self._handle} on {self._executor.device.local_name}>"
+        return f"<Event {self._handle} on {self._tenancy.device.local_name}>"
 
     async def _completed_ns(self, timeout: float | None) -> int:
-        promise = self._executor._queue.sync(self._live_handle())
+        promise = self._tenancy.queue.sync(self._live_handle())
         return (await self._session.answer(promise, timeout)).completed_ns

@@ -13,7 +13,7 @@ from deviced.objects.records import record
 from deviced.v1 import fusion_pb2 as pb
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 
 @dataclass(frozen=True)
@@ -125,10 +125,10 @@ class Explanation:
 class FusionAnalyses(Handle, Remote[Mode]):
     """A cache of one graph's analyses, on the server. An instruction is named by its id."""
 
-    def __init__(self, executor: "Executor[Mode]", handle: int, graph: Graph) -> None:
-        super().__init__(executor, handle)
+    def __init__(self, tenancy: "Tenancy", handle: int, graph: Graph) -> None:
+        super().__init__(tenancy, handle)
         self.graph = graph
-        self._session = executor._session
+        self._session = tenancy.session
 
     def __repr__(self) -> str:
         return f"<FusionAnalyses of {self.graph.title}>"
@@ -162,9 +162,9 @@ class FusionAnalyses(Handle, Remote[Mode]):
         self._release()
 
     async def _ask(self, method: str, **fields: int) -> Any:
-        scope, handle = self._executor._scope(), self._live_handle()
+        scope, handle = self._tenancy.scope(), self._live_handle()
         request = getattr(pb, f"{method}Request")(scope=scope, analyses=handle, **fields)
-        return await self._executor._call(getattr(self._session.stubs.fusion, method), request)
+        return await self._tenancy.call(getattr(self._session.stubs.fusion, method), request)
 
 
 def _id_of(instruction: int | Instruction) -> int:

@@ -1,25 +1,25 @@
 """Something that the server keeps for as long as this client refers to it."""
 
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from deviced.common.errors import FailedPrecondition, InvalidArgument
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 
 class Handle:
-    __slots__ = ("_executor", "_handle")
+    __slots__ = ("_handle", "_tenancy")
 
     _ENDED = "freed"
 
-    def __init__(self, executor: "Executor[Any]", handle: int) -> None:
-        self._executor = executor
+    def __init__(self, tenancy: "Tenancy", handle: int) -> None:
+        self._tenancy = tenancy
         self._handle = handle  # 0 once it has been given up.
 
     def __del__(self) -> None:
         if self._handle:
-            self._executor._queue.free(self._handle)
+            self._tenancy.queue.free(self._handle)
 
     # A second object with the same handle would free it under the first.
     def __copy__(self) -> Self:
@@ -34,23 +34,23 @@ class Handle:
     def _release(self) -> None:
         handle, self._handle = self._handle, 0
         if handle:
-            self._executor._queue.free(handle)
+            self._tenancy.queue.free(handle)
 
     def _live_handle(self) -> int:
-        self._executor._queue.check_alive()
+        self._tenancy.queue.check_alive()
         if not self._handle:
             kind = type(self).__name__.lower()
             raise FailedPrecondition(f"this {kind} has been {self._ENDED}", "CLOSED")
         return self._handle
 
-    def _handle_on(self, executor: "Executor[Any]") -> int:
+    def _handle_on(self, tenancy: "Tenancy") -> int:
         handle = self._live_handle()
-        if self._executor is not executor:
-            executor._queue.check_alive()
-            if self._executor._session is not executor._session:
+        if self._tenancy is not tenancy:
+            tenancy.queue.check_alive()
+            if self._tenancy.session is not tenancy.session:
                 why = "another client; clients share through containers"
             else:
-                why = f"another executor than {executor!r}; copy_from moves arrays between them"
+                why = f"another executor than {tenancy!r}; copy_from moves arrays between them"
             raise InvalidArgument(f"{self!r} belongs to {why}", "FOREIGN_HANDLE")
         return handle
 

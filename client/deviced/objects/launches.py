@@ -17,7 +17,7 @@ from deviced.objects.array import Array
 from deviced.v1.queue_pb2 import Launch
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 Sizes = int | Iterable[int]
 
@@ -60,7 +60,7 @@ def pack(
     launch: Launch,
     parameters: Sequence[Parameter],
     arguments: Sequence[Any],
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     upload: Callable[[Any], Array],
 ) -> Packed:
     packed = Packed(launch, [], [])
@@ -81,7 +81,7 @@ def pack(
             setattr(
                 argument,
                 "in_out" if isinstance(given, InOut) else "array",
-                array._handle_on(executor),
+                array._handle_on(tenancy),
             )
             spec = array._spec
         parameter.check_array(position, spec, is_result=isinstance(given, Out | InOut))

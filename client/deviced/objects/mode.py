@@ -2,11 +2,14 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, overload
 
 from typing_extensions import TypeVar
 
+from deviced.session import deadline
+from deviced.session.connection import Connection
 from deviced.session.session import Session
 
 P = ParamSpec("P")
@@ -30,27 +33,56 @@ class Remote(Generic[Mode]):
     _session: Session
 
 
+class Healing(Remote[Mode]):
+    """Something that outlasts a lease."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stubs = connection.stubs
+
+    @property
+    def _session(self) -> Session:  # type: ignore[override]
+        return self._connection.session
+
+
 if TYPE_CHECKING:
+
+    class _Waiting(Generic[P, R]):
+        @overload
+        def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R: ...
+        @overload
+        def __call__(self, *arguments: Any, timeout: float | None, **keywords: Any) -> R: ...
+        def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 
     class waits(Generic[P, R]):
         def __init__(
             self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]
         ) -> None: ...
         @overload
-        def __get__(self, on: Remote[Blocking], owner: type) -> Callable[P, R]: ...
+        def __get__(self, on: Remote[Blocking], owner: type) -> _Waiting[P, R]: ...
         @overload
         def __get__(
             self, on: Remote[Async], owner: type
-        ) -> Callable[P, Coroutine[Any, Any, R]]: ...
+        ) -> _Waiting[P, Coroutine[Any, Any, R]]: ...
         def __get__(self, on: Any, owner: type) -> Any: ...
 
 else:
 
     def waits(method):
-        """Makes a coroutine method run to its end when called, unless its client is asyncio's."""
+        """Makes a coroutine method run to its end when called, unless its client is asyncio's.
+
+        It also gives it the keyword `timeout`, if it has none.
+        """
+        has_timeout = "timeout" in inspect.signature(method).parameters
+
+        async def within(self, /, *arguments, timeout, **keywords):
+            with deadline.timeout(timeout):
+                return await method(self, *arguments, **keywords)
 
         @functools.wraps(method)
         def drive(self, /, *arguments, **keywords):
+            if keywords and not has_timeout and "timeout" in keywords:
+                return self._session.drive(within(self, *arguments, **keywords))
             return self._session.drive(method(self, *arguments, **keywords))
 
         return drive

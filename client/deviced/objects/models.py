@@ -9,15 +9,17 @@ from deviced.common.errors import Error, InvalidArgument
 from deviced.common.model import OnnxModel
 from deviced.common.signature import TensorInfo
 from deviced.common.values import NUMBERS
+from deviced.habits.base import holds_device_arrays
+from deviced.objects.uploads import as_host_array
 from deviced.v1.model_pb2 import UploadModelRequest
 from deviced.v1.primitive_pb2 import GetOrCreatePrimitiveRequest, GetOrCreatePrimitiveResponse
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 
 async def upload(
-    executor: "Executor[Any]", request: GetOrCreatePrimitiveRequest, model: OnnxModel
+    tenancy: "Tenancy", request: GetOrCreatePrimitiveRequest, model: OnnxModel
 ) -> GetOrCreatePrimitiveResponse:
     complaints: list[Error] = []
 
@@ -29,9 +31,7 @@ async def upload(
             complaints.append(complaint)
 
     try:
-        uploaded = await executor._call(
-            executor._session.transport.bulk.models.UploadModel, requests()
-        )
+        uploaded = await tenancy.call(tenancy.session.transport.bulk.models.UploadModel, requests())
     except InvalidArgument as refusal:
         raise (*complaints, refusal)[0] from None
     response: GetOrCreatePrimitiveResponse = uploaded.response
@@ -43,23 +43,27 @@ def inputs_in_order(
 ) -> list[Any]:
     """Takes a mapping or keywords, or for a model of one input, just that."""
     match operands:
-        case [Mapping() as given]:
-            keywords = {**given, **keywords}
+        case [Mapping() as given] if not given.keys() & keywords.keys():
+            keywords, operands = {**given, **keywords}, ()
         case [only] if len(wanted) == 1 and not keywords:
-            keywords = dict.fromkeys(wanted, only)
-    if keywords.keys() != wanted.keys() or len(operands) > 1:
+            keywords, operands = dict.fromkeys(wanted, only), ()
+    if keywords.keys() != wanted.keys() or operands:
         expected = ", ".join(f"{name}: {info}" for name, info in wanted.items())
-        message = f"the model takes a dict of {{{expected}}}, and is given {list(keywords)}"
+        found = [*("one without a name" for _ in operands), *keywords]
+        message = f"the model takes {{{expected}}} by name, and is given {found}"
         raise InvalidArgument(message, "OPERAND_MISMATCH")
     return [_typed(keywords[name], info) for name, info in wanted.items()]
 
 
 def _typed(value: Any, info: TensorInfo) -> Any:
-    """Python's numbers have no precision of their own, so they take the model's, if they fit."""
-    if not isinstance(value, (*NUMBERS, list, tuple)) or isinstance(value, np.generic):
+    """Lists and Python's numbers take the model's type, if it holds them or is a float."""
+    is_plain = isinstance(value, (*NUMBERS, list, tuple)) and not isinstance(value, np.generic)
+    if not is_plain or holds_device_arrays([value]):
         return value
-    try:
-        kind = np.asarray(value).dtype.kind
-        return np.asarray(value, info.dtype if kind != "f" or info.dtype.kind == "f" else None)
-    except (ValueError, OverflowError) as cause:
-        raise InvalidArgument(f"an input is no {info}: {cause}", "OPERAND_MISMATCH") from None
+    given, is_exact = as_host_array(value), info.dtype.kind in "biu"
+    if given.size and given.dtype.kind not in ("biu" if is_exact else "biuf"):
+        return given
+    typed = given.astype(info.dtype)
+    if is_exact and (changed := given[typed != given]).size:
+        raise InvalidArgument(f"{changed[0]} does not fit an input of {info}", "OPERAND_MISMATCH")
+    return typed

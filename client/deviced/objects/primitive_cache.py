@@ -2,17 +2,12 @@
 
 from deviced.common.descriptors import descriptor_from_proto
 from deviced.common.errors import InvalidArgument
-from deviced.objects.mode import Mode, Remote, waits
+from deviced.objects.mode import Healing, Mode, waits
 from deviced.objects.records import CacheEntry, CacheStats, record
-from deviced.session.session import Session
 from deviced.v1 import primitive_pb2 as pb
 
 
-class PrimitiveCache(Remote[Mode]):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._stub = session.stubs.primitives
-
+class PrimitiveCache(Healing[Mode]):
     @waits
     async def stats(self) -> CacheStats:
         """Returns the size, the bounds and the counters."""
@@ -32,17 +27,21 @@ class PrimitiveCache(Remote[Mode]):
             raise InvalidArgument(
                 f"a capacity is a 64-bit integer: {cause}", "BAD_CAPACITY"
             ) from None
-        await self._session.call(self._stub.SetPrimitiveCacheCapacity, request)
+        await self._connection.call(self._stubs.primitives.SetPrimitiveCacheCapacity, request)
 
     @waits
     async def clear(self) -> None:
         """Evicts every entry. Primitives that are held or queued keep working."""
-        await self._session.call(self._stub.ClearPrimitiveCache, pb.ClearPrimitiveCacheRequest())
+        await self._connection.call(
+            self._stubs.primitives.ClearPrimitiveCache, pb.ClearPrimitiveCacheRequest()
+        )
 
     @waits
     async def entries(self) -> list[CacheEntry]:
-        """Lists the cached primitives of every executor, in the order in which they were built."""
-        pages = await self._session.pages(self._stub.ListPrimitives, pb.ListPrimitivesRequest())
+        """Lists this identity's cached primitives, in the order in which they were built."""
+        pages = await self._connection.pages(
+            self._stubs.primitives.ListPrimitives, pb.ListPrimitivesRequest()
+        )
         return [
             record(CacheEntry, each, descriptor=descriptor_from_proto(each.primitive_descriptor))
             for page in pages
@@ -54,5 +53,7 @@ class PrimitiveCache(Remote[Mode]):
 
     async def _stats(self) -> CacheStats:
         request = pb.GetPrimitiveCacheStatsRequest()
-        response = await self._session.call(self._stub.GetPrimitiveCacheStats, request)
+        response = await self._connection.call(
+            self._stubs.primitives.GetPrimitiveCacheStats, request
+        )
         return record(CacheStats, response.stats)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from google.protobuf.message import Message
 
 from deviced.common.descriptors import Descriptor
-from deviced.v1 import device_pb2
+from deviced.v1 import device_pb2, identity_pb2
 
 T = TypeVar("T")
 
@@ -103,6 +103,8 @@ class ExecutorStats:
     memory_pooled: int
     streams: int
     queued_commands: int
+    commands: int
+    busy_seconds: float
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ class ContainerInfo:
     name: str
     resources: int
     size_bytes: int
+    owner: str
+    shared_with: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,9 @@ class ClientInfo:
     streams: int
     arrays: int
     array_bytes: int
+    identity: str
+    queued_commands: int
+    busy_seconds: float
 
 
 @dataclass(frozen=True)
@@ -155,12 +162,28 @@ class ServerInfo:
     task_name: str
     uptime_seconds: float
     limits: dict[str, int]
+    addresses: tuple[str, ...]
+    ca: str
+    metrics_address: str
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    role: str
+    quotas: dict[str, int | None]
 
 
 def record(kind: type[T], message: Message, /, **converted: Any) -> T:
     """Fills a record from the message's fields of the same names, except those given."""
     plain = {name: getattr(message, name) for name in kind.__annotations__ if name not in converted}
     return kind(**plain, **converted)
+
+
+def identity_record(identity: identity_pb2.Identity) -> Identity:
+    role = identity_pb2.Role.Name(identity.role).removeprefix("ROLE_").lower()
+    names = identity.quotas.DESCRIPTOR.fields_by_name
+    return Identity(identity.name, role, {x: getattr(identity.quotas, x) or None for x in names})
 
 
 def state_record(state: device_pb2.DeviceState) -> DeviceState:

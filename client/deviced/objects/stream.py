@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,14 +27,16 @@ from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
+from deviced.session import deadline
 from deviced.session.promise import Promise
 from deviced.tracing import nests
 from deviced.tracing.recording import trace_call
 from deviced.v1 import error_pb2, stream_pb2
-from deviced.v1.queue_pb2 import Cancel, Command, Copy, Upload
+from deviced.v1.queue_pb2 import Cancel, Command, Copy, NewStream, Upload
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 Priority = Literal["lowest", "default", "highest"] | int
 
@@ -56,20 +58,17 @@ class Stream(Handle, Scoped[Mode]):
     """
 
     _ENDED = "closed or returned"
-    _executor: "Executor[Mode]"
 
     def __init__(
         self,
-        executor: "Executor[Mode]",
-        handle: int,
+        tenancy: "Tenancy",
+        parent: "Executor[Mode] | None",
         name: str,
         priority: Priority,
         lender: "Stream[Mode] | None" = None,
     ) -> None:
-        super().__init__(executor, handle)
-        self._session = executor._session
-        self._queue = executor._queue
-        self._id = handle
+        """A default stream, which no user sees, has no parent."""
+        self._parent = parent
         self._name = name
         self._priority = priority
         self._lender = lender
@@ -77,7 +76,36 @@ class Stream(Handle, Scoped[Mode]):
         self._last_error: error_pb2.Error | None = None
         self._spent = 0
         self._receipts: deque[Promise] = deque(maxlen=2)
-        self._queue.stream_errors[handle] = None
+        self._is_made = lender is not None
+        self._has_model = False
+        self._bind(tenancy)
+
+    @classmethod
+    def create(
+        cls, tenancy: "Tenancy", parent: "Executor[Mode] | None", name: str, priority: Priority
+    ) -> "Stream[Mode]":
+        (stream := cls(tenancy, parent, name, priority))._make()
+        return stream
+
+    def _bind(self, tenancy: "Tenancy") -> None:
+        super().__init__(tenancy, tenancy.session.new_handle())
+        self._session, self._queue, self._id = tenancy.session, tenancy.queue, self._handle
+        self._queue.stream_errors[self._handle] = None
+
+    def _make(self) -> None:
+        settings = NewStream(name=self._name, priority=priority_number(self._priority))
+        self._add(Command(stream=self._handle, create=settings))
+        self._is_made = True
+
+    async def __aenter__(self) -> Self:
+        """Under asyncio, this is the first chance to wait for an executor that was lost."""
+        if self._handle and self._lender is None and not self._session.transport.blocks:
+            if not self._is_made:
+                self._bind(await self.parent._live())
+                self._make()
+            elif self._queue.failure is None:
+                await self.parent._renew_primitives()
+        return await super().__aenter__()
 
     def __del__(self) -> None:
         self._queue.stream_errors.pop(self._handle, None)
@@ -85,7 +113,7 @@ class Stream(Handle, Scoped[Mode]):
 
     def __repr__(self) -> str:
         state = "closed" if not self._handle else "ok" if self.ok() else "failed"
-        return f"<Stream {self._id} {self._name!r} on {self.parent.device.local_name}, {state}>"
+        return f"<Stream {self._id} {self._name!r} on {self._tenancy.device.local_name}, {state}>"
 
     # State
 
@@ -106,7 +134,8 @@ class Stream(Handle, Scoped[Mode]):
 
     @property
     def parent(self) -> "Executor[Mode]":
-        return self._executor
+        assert self._parent is not None
+        return self._parent
 
     @property
     def priority(self) -> Priority:
@@ -118,17 +147,17 @@ class Stream(Handle, Scoped[Mode]):
 
         On an accelerator this asks the server, so under asyncio it is awaited there.
         """
-        if self.parent.device.device_type == "CPU":
+        if self._tenancy.device.device_type == "CPU":
             return None
         return self._session.drive(self._platform_handle())
 
     @property
     def cuda_compute_capability(self) -> ComputeCapability:
-        return self.parent.device.description.cuda_compute_capability
+        return self._tenancy.device.description.cuda_compute_capability
 
     @property
     def rocm_compute_capability(self) -> str:
-        return self.parent.device.description.rocm_compute_capability
+        return self._tenancy.device.description.rocm_compute_capability
 
     @property
     def error(self) -> Error | None:
@@ -175,7 +204,7 @@ class Stream(Handle, Scoped[Mode]):
             raise InvalidArgument("a source kernel is run by `launch`", "BAD_TYPE")
         check_type(op, (Op, Graph, Primitive), "run, besides an op's name or a function,")
         if isinstance(op, Primitive):
-            descriptor, held, captured = op.descriptor, op._handle_on(self.parent), op._captured
+            descriptor, held, captured = op.descriptor, op._handle_on(self._tenancy), op._captured
             assert isinstance(descriptor, Op | Graph)
         else:
             descriptor, held, captured = op, 0, op.captured if isinstance(op, Graph) else ()
@@ -199,7 +228,7 @@ class Stream(Handle, Scoped[Mode]):
         attributes: dict[str, Any],
     ) -> Any:
         """Returns an op's one result, or else a tuple."""
-        executor = self._executor
+        tenancy = self._tenancy
         stream = self._handle or self._live_handle()
         is_named = type(op) is str
         uploaded: list[Array] = []  # Kept until the command that names them is queued.
@@ -213,8 +242,8 @@ class Stream(Handle, Scoped[Mode]):
                     scalars.append(operand)
                     continue
                 uploaded.append(operand := self.upload(operand))
-            if operand._executor is not executor or not operand._handle:
-                operand._handle_on(executor)
+            if operand._tenancy is not tenancy or not operand._handle:
+                operand._handle_on(tenancy)
             described.append(operand._known if is_named else operand._spec)  # An op need not wait.
             inputs.append(operand._handle)
 
@@ -228,10 +257,10 @@ class Stream(Handle, Scoped[Mode]):
 
         specs, new_handle = op.outputs, self._session.new_handle
         if len(specs) == 1 and type(op) is not Graph:
-            result: Any = Array(executor, new_handle(), specs[0])
+            result: Any = Array(tenancy, new_handle(), specs[0])
             outputs = [result._handle]
         else:
-            result = tuple([Array(executor, new_handle(), spec) for spec in specs])
+            result = tuple([Array(tenancy, new_handle(), spec) for spec in specs])
             outputs = [each._handle for each in result]
         weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
         self._queue.run(stream, held or op.key, inputs, scalars, outputs, weight)
@@ -245,14 +274,14 @@ class Stream(Handle, Scoped[Mode]):
             raise InvalidArgument(
                 "run takes what get_or_create_primitive(model) returns", "BAD_TYPE"
             )
-        executor = self._executor
-        stream, held = self._live_handle(), model._handle_on(executor)
+        tenancy = self._tenancy
+        stream, held, self._has_model = self._live_handle(), model._handle_on(tenancy), True
         given = models.inputs_in_order(model.inputs, operands, keywords)
         arrays = [each if type(each) is Array else self.upload(each) for each in given]
         for (name, info), array in zip(model.inputs.items(), arrays, strict=True):
             info.check(name, array._known)
-        inputs = [each._handle_on(executor) for each in arrays]
-        results = {x: Array(executor, self._session.new_handle(), UNKNOWN) for x in model.outputs}
+        inputs = [each._handle_on(tenancy) for each in arrays]
+        results = {x: Array(tenancy, self._session.new_handle(), UNKNOWN) for x in model.outputs}
         weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
         self._queue.run(stream, held, inputs, (), [x._handle for x in results.values()], weight)
         self._spend(weight)
@@ -276,11 +305,11 @@ class Stream(Handle, Scoped[Mode]):
         if not isinstance(kernel, Primitive) or not isinstance(kernel.descriptor, Kernel):
             message = "launch takes what a sandbox's get_or_create_primitive(Kernel(...)) returns"
             raise InvalidArgument(message, "BAD_TYPE")
-        executor = self._executor
-        stream, held = self._live_handle(), kernel._handle_on(executor)
-        launch = launches.geometry(grid, block, shared_bytes, timeout, executor.device.description)
-        packed = launches.pack(launch, kernel.parameters, arguments, executor, self.upload)
-        results = tuple(Array(executor, self._session.new_handle(), x) for x in packed.results)
+        tenancy = self._tenancy
+        stream, held = self._live_handle(), kernel._handle_on(tenancy)
+        launch = launches.geometry(grid, block, shared_bytes, timeout, tenancy.device.description)
+        packed = launches.pack(launch, kernel.parameters, arguments, tenancy, self.upload)
+        results = tuple(Array(tenancy, self._session.new_handle(), x) for x in packed.results)
         weight = limits.COMMAND_WEIGHT + launch.ByteSize()
         self._queue.run(stream, held, (), (), [each._handle for each in results], weight, launch)
         self._spend(weight)
@@ -293,13 +322,13 @@ class Stream(Handle, Scoped[Mode]):
             raise InvalidArgument(message, "BAD_ARRAY")
         host = uploads.as_host_array(value)
         array, command = self._declare(Spec(host.shape, host.dtype))
-        self._spend(uploads.upload(self._executor, command, host, array._spec, progress))
+        self._spend(uploads.upload(self._tenancy, command, host, array._spec, progress))
         return array
 
     def copy_from(self, source: Array) -> Array:
         """Queues a copy of an array on any of this client's executors. It stays on the server."""
         check_type(source, Array, "copy_from")
-        origin = source._executor if source._executor._session is self._session else self.parent
+        origin = source._tenancy if source._tenancy.session is self._session else self._tenancy
         copy = Copy(source_executor_id=origin.id, source_array=source._handle_on(origin))
         array, command = self._declare(source._spec)
         command.upload.chunked = True
@@ -320,7 +349,7 @@ class Stream(Handle, Scoped[Mode]):
     ) -> NDArray[Any]:
         """Waits for `array` alone, and returns its values in `out` or in a new NumPy array."""
         check_type(array, Array, "download")
-        array._handle_on(self._executor)
+        array._handle_on(self._tenancy)
         try:
             return await array._download(out, timeout, progress)
         finally:
@@ -330,7 +359,7 @@ class Stream(Handle, Scoped[Mode]):
 
     def record(self) -> Event[Mode]:
         """Returns an event that is reached once the work queued so far is done."""
-        event = Event(self._executor, self._session.new_handle())
+        event: Event[Mode] = Event(self._tenancy, self._session.new_handle())
         self._add(Command(stream=self._live_handle(), record=event._handle))
         return event
 
@@ -339,7 +368,7 @@ class Stream(Handle, Scoped[Mode]):
         check_type(other, (Event, Stream), "wait")
         if other is self:
             raise InvalidArgument("a stream cannot wait for itself", "BAD_COMMAND")
-        self._add(Command(stream=self._live_handle(), wait=other._handle_on(self._executor)))
+        self._add(Command(stream=self._live_handle(), wait=other._handle_on(self._tenancy)))
 
     @waits
     async def sync(self, timeout: float | None = None) -> None:
@@ -392,21 +421,21 @@ class Stream(Handle, Scoped[Mode]):
         return Opening(self._borrow)
 
     async def _borrow(self) -> "Stream[Mode]":
-        lender, handle = self._live_handle(), self._session.new_handle()
-        loan = Stream(self._executor, handle, "", self._priority, self)
+        lender = self._live_handle()
+        loan = Stream(self._tenancy, self._parent, "", self._priority, self)
         request = stream_pb2.CreateSubStreamRequest(
-            scope=self._executor._scope(after_frees=True), stream=lender, sub_stream=handle
+            scope=self._tenancy.scope(after_frees=True), stream=lender, sub_stream=loan._handle
         )
-        response = await self._executor._call(self._session.stubs.streams.CreateSubStream, request)
+        response = await self._tenancy.call(self._session.stubs.streams.CreateSubStream, request)
         loan._id, loan._name = response.sub_stream.id, response.sub_stream.name
         self._loans.add(loan)
         return loan
 
     async def _platform_handle(self) -> int:
         request = stream_pb2.GetStreamRequest(
-            scope=self._executor._scope(), stream=self._live_handle()
+            scope=self._tenancy.scope(), stream=self._live_handle()
         )
-        response = await self._executor._call(self._session.stubs.streams.GetStream, request)
+        response = await self._tenancy.call(self._session.stubs.streams.GetStream, request)
         return response.stream.platform_handle
 
     def _forget(self) -> int:
@@ -424,23 +453,23 @@ class Stream(Handle, Scoped[Mode]):
 
     async def _leave(self, *, cleanly: bool) -> None:
         current.leave(self)
+        is_abandoned = True
         try:
             if cleanly and self._handle and self._lender is None:
                 await self._sync(None)
+            is_abandoned = not cleanly
         finally:
+            # A model may never end, and once its stream is closed, nothing could stop it.
+            if is_abandoned and self._has_model and self._handle and self._queue.failure is None:
+                self.cancel()
             self.close()
 
     async def _sync(self, timeout: float | None) -> None:
-        promise = self._queue.sync(self._live_handle())
-        try:
-            await self._session.answer(promise, timeout)
-        except Error as error:
-            # A stream that the server refused to make is unknown there, and its error says why.
-            raise (self.error or error if error.reason == "UNKNOWN_HANDLE" else error) from None
+        await self._session.answer(self._queue.sync(self._live_handle()), timeout)
 
     def _declare(self, spec: Spec) -> tuple[Array, Command]:
         stream = self._live_handle()
-        array = Array(self._executor, self._session.new_handle(), spec)
+        array = Array(self._tenancy, self._session.new_handle(), spec)
         return array, Command(
             stream=stream, upload=Upload(array=array._handle, spec=spec.to_proto())
         )
@@ -466,8 +495,10 @@ class Stream(Handle, Scoped[Mode]):
         if session.outbox.has_sealed:
             await session.transport.give_way()
         if len(receipts) == 2 and (older := receipts[0]).answer is None:
-            await session.transport.wait(older, None)
+            await session.wait(older)
         while (room := session.outbox.room) is not None:
+            if deadline.left() == 0:
+                await session.wait(room)
             await session.transport.wait(room, _ROOM_SECONDS)
         self._queue.check_alive()
 

@@ -13,7 +13,7 @@ from deviced.v1 import array_pb2, lease_pb2
 from deviced.v1.queue_pb2 import Cancel, Command
 
 if TYPE_CHECKING:
-    from deviced.objects.executor import Executor
+    from deviced.objects.tenancy import Tenancy
 
 # Called with the number of bytes that have moved since its last call.
 Progress = Callable[[int], object]
@@ -42,14 +42,14 @@ def bulk_weight(spec: Spec) -> int:
 
 
 def upload(
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     command: Command,
     host: NDArray[Any],
     spec: Spec,
     progress: Progress | None,
 ) -> int:
     """Completes and queues an Upload command, and returns what it weighs against credit."""
-    queue, regions, transport = executor._queue, executor._regions, executor._session.transport
+    queue, regions, transport = tenancy.queue, tenancy.regions, tenancy.session.transport
     if regions and (region := regions.take(spec.nbytes, for_download=False)):
         shared_memory.copy(np.ndarray(spec.shape, spec.dtype, region.bytes), host)
         command.upload.region = region.handle
@@ -63,7 +63,7 @@ def upload(
         if not transport.blocks:
             host = host.astype(spec.dtype, order="C")  # A snapshot, as it is sent later.
         command.upload.chunked = True
-        transport.start(send_chunks(executor, command, queue.send(command), host, spec, progress))
+        transport.start(send_chunks(tenancy, command, queue.send(command), host, spec, progress))
         return bulk_weight(spec)
     if progress is not None:
         progress(spec.nbytes)
@@ -71,18 +71,18 @@ def upload(
 
 
 async def send_chunks(
-    executor: "Executor[Any]",
+    tenancy: "Tenancy",
     command: Command,
     after: int,
     host: NDArray[Any],
     spec: Spec,
     progress: Progress | None,
 ) -> None:
-    session = executor._session
+    session = tenancy.session
     complaints: list[Exception] = []
 
     def requests() -> Iterator[bytes]:
-        scope = lease_pb2.Scope(lease_id=session.lease_id, executor_id=executor.id, after=after)
+        scope = lease_pb2.Scope(lease_id=session.lease_id, executor_id=tenancy.id, after=after)
         yield array_pb2.UploadRequest(scope=scope, array=command.upload.array).SerializeToString()
         # The iterator gathers strided and byte-swapped data a chunk at a time.
         parts = np.nditer(  # type: ignore[call-overload]
@@ -102,13 +102,13 @@ async def send_chunks(
                 complaints.append(complaint)
 
     try:
-        await executor._call(session.transport.bulk.upload, requests())
+        await tenancy.call(session.transport.bulk.upload, requests())
     except BaseException as failure:
         # Unless the server itself refused, it may not have heard of the call, and the stream
         # would wait for ever.
         was_refused = isinstance(failure, Error) and failure.reason != failure.code.name
-        if not was_refused and executor._queue.failure is None:
-            executor._queue.add(Command(stream=command.stream, cancel=Cancel()))
+        if not was_refused and tenancy.queue.failure is None:
+            tenancy.queue.add(Command(stream=command.stream, cancel=Cancel()))
         raise
     if complaints:
         raise complaints[0]

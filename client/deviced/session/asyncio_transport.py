@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -11,12 +12,11 @@ import grpc
 
 from deviced.common.errors import Cancelled, Error
 from deviced.common.lane import frame
-from deviced.session.endpoint import Endpoint
+from deviced.session.endpoint import Channel
 from deviced.session.lane import deliver
 from deviced.session.outbox import FREE_DELAY_SECONDS, Outbox
 from deviced.session.promise import Promise
-from deviced.session.transport import Responses, Transport
-from deviced.v1.queue_pb2 import AttachRequest
+from deviced.session.transport import RESUME_PAUSE_SECONDS, Responses, Transport
 
 T = TypeVar("T")
 
@@ -27,9 +27,10 @@ class AsyncioTransport(Transport):
     """Waiting belongs to the loop that connected. Any thread may queue."""
 
     blocks = False
+    api = grpc.aio
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, grpc.aio)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._has_work = asyncio.Event()
@@ -53,13 +54,13 @@ class AsyncioTransport(Transport):
         self._on_loop(lambda: self._spawn(quietly()))
 
     async def call(self, method: Callable[..., Any], request: Any, **options: Any) -> Any:
-        return await self._explained(method(request, metadata=self._metadata, **options))
+        return await self._explained(method(request, metadata=self.metadata, **options))
 
     @contextlib.contextmanager
     def responses(
         self, method: Any, request: Any, timeout: float | None
     ) -> Iterator[Responses[Any]]:
-        call = method(request, metadata=self._metadata, timeout=timeout)
+        call = method(request, metadata=self.metadata, timeout=timeout)
 
         async def read() -> Any:
             response = await self._explained(call.read())
@@ -88,7 +89,12 @@ class AsyncioTransport(Transport):
             if timer is not None:
                 timer.cancel()
 
-    async def offload(self, blocking_call: Callable[[], T]) -> T:
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    @staticmethod
+    async def offload(blocking_call: Callable[[], T]) -> T:
         return await asyncio.to_thread(blocking_call)
 
     async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
@@ -97,9 +103,7 @@ class AsyncioTransport(Transport):
             self._lane, _ = await self._loop.create_unix_connection(lambda: protocol, sock=lane)
             self._send_soon, self._send_now = protocol.send_soon, protocol.send
             return
-        call: Any = self.stubs.queue.Attach(None, metadata=self._metadata)  # type: ignore[arg-type]
-        self._spawn(self._send(call, lease_id))
-        self._spawn(self._receive(call))
+        self._spawn(self._carry(lease_id))
 
     def wake(self) -> None:
         self._on_loop(self._send_soon)
@@ -123,8 +127,7 @@ class AsyncioTransport(Transport):
     async def close(self) -> None:
         self._stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for channel in self._channels:
-            await channel.close()
+        await super().close()
 
     async def _explained(self, outcome: Awaitable[T]) -> T:
         try:
@@ -138,32 +141,44 @@ class AsyncioTransport(Transport):
             raise Cancelled("the client was closed during this call") from None
 
     async def _send(self, call: Any, lease_id: str) -> None:
-        # `_receive` hears why a write failed.
+        # `_attach_once` hears why a write failed.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-            await call.write(AttachRequest(lease_id=lease_id))
+            attempt = self.outbox.attempt
+            await call.write(self._greeting(lease_id))
             while True:
-                await self._has_work.wait()
                 self._has_work.clear()
-                while request := self.outbox.take():
+                while request := self.outbox.take(attempt):
                     await call.write(request)
+                await self._has_work.wait()
 
-    async def _receive(self, call: Any) -> None:
-        failure = None
+    async def _carry(self, lease_id: str) -> None:
+        try:
+            while self._resumes(await self._attach_once(lease_id)):
+                await asyncio.sleep(RESUME_PAUSE_SECONDS)
+        finally:
+            self._detached(None)
+            self.hang_up()
+
+    async def _attach_once(self, lease_id: str) -> grpc.RpcError | None:
+        call: Any = self.stubs.queue.Attach(None, metadata=self.metadata)  # type: ignore[arg-type]
+        sending = asyncio.create_task(self._send(call, lease_id))
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 self.outbox.receive(response)
-        except grpc.RpcError as cause:
-            failure = cause
+        except grpc.RpcError as failure:
+            return failure
         finally:
-            self._detached(failure)
-            self.hang_up()
+            sending.cancel()
+            call.cancel()
+        return None
 
     def _spawn(self, steps: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(steps)
+        task = self._loop.create_task(steps, context=contextvars.Context())  # With no deadline.
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def _stop(self) -> None:
+        self._is_hung_up = True
         if self._lane is not None:
             self._lane.abort()
         for task in self._tasks:
@@ -195,7 +210,7 @@ class _LaneProtocol(asyncio.BufferedProtocol):
         self._loop.call_soon(self.send)
 
     def send(self) -> None:
-        while self._is_writable and (request := self._outbox.take()):
+        while self._is_writable and (request := self._outbox.take(0)):
             self._transport.write(frame(request.SerializeToString()))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

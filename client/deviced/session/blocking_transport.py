@@ -5,7 +5,7 @@ import itertools
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, TypeVar
@@ -13,40 +13,45 @@ from typing import Any, Literal, TypeVar
 import grpc
 
 from deviced.common.lane import frame
-from deviced.session.endpoint import Endpoint
+from deviced.session.endpoint import Channel
 from deviced.session.lane_reader import LaneReader
 from deviced.session.outbox import FREE_DELAY_SECONDS
 from deviced.session.promise import Promise
-from deviced.session.transport import Responses, Transport
-from deviced.v1.queue_pb2 import AttachRequest, AttachResponse
+from deviced.session.transport import RESUME_PAUSE_SECONDS, Responses, Transport
+from deviced.v1.queue_pb2 import AttachRequest
 
 T = TypeVar("T")
+_Signals = SimpleQueue[Literal["send", "flush later", "hang up"]]
+
+
+def run_to_end(steps: Coroutine[Any, Any, T]) -> T:
+    try:
+        steps.send(None)
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    steps.close()
+    raise TypeError("the blocking client cannot await; use deviced.aio")
 
 
 class BlockingTransport(Transport):
     blocks = True
+    api = grpc
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint, grpc)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
         # SimpleQueue.put is the one way to wake a thread that is safe inside `__del__`.
-        self._signals: SimpleQueue[Literal["send", "flush later", "hang up"]] = SimpleQueue()
+        self._signals: _Signals = SimpleQueue()
         self._lane: socket.socket | None = None
         self._reader: LaneReader | None = None
 
-    def drive(self, steps: Coroutine[Any, Any, T]) -> T:
-        try:
-            steps.send(None)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
-        steps.close()
-        raise TypeError("the blocking client cannot await; use deviced.aio")
+    drive = staticmethod(run_to_end)
 
     def start(self, steps: Coroutine[Any, Any, None]) -> None:
         self.drive(steps)
 
     async def call(self, method: Callable[..., T], request: Any, **options: Any) -> T:
         try:
-            return method(request, metadata=self._metadata, **options)
+            return method(request, metadata=self.metadata, **options)
         except grpc.RpcError as failure:
             raise self.endpoint.explain(failure) from None
 
@@ -54,7 +59,7 @@ class BlockingTransport(Transport):
     def responses(
         self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any, timeout: float | None
     ) -> Iterator[Responses[T]]:
-        call = method(request, metadata=self._metadata, timeout=timeout)
+        call = method(request, metadata=self.metadata, timeout=timeout)
 
         async def read() -> T | None:
             try:
@@ -77,13 +82,17 @@ class BlockingTransport(Transport):
         if promise.answer is None:
             gate.acquire(timeout=-1 if timeout is None else timeout)
 
-    async def offload(self, blocking_call: Callable[[], T]) -> T:
+    @staticmethod
+    async def sleep(seconds: float) -> None:
+        time.sleep(seconds)
+
+    @staticmethod
+    async def offload(blocking_call: Callable[[], T]) -> T:
         return blocking_call()
 
     async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
-        if lane is None:  # gRPC draws on the requests from a thread of its own.
-            requests = itertools.chain([AttachRequest(lease_id=lease_id)], self._requests())
-            _start(self._receive, self.stubs.queue.Attach(requests, metadata=self._metadata))
+        if lane is None:
+            _start(self._carry, lease_id)
         else:
             _start(self._send_on_lane, lane)
             self._reader = LaneReader(lane, self.outbox, partial(self._detached, None))
@@ -106,6 +115,7 @@ class BlockingTransport(Transport):
         self._signals.put("flush later")
 
     def hang_up(self) -> None:
+        self._is_hung_up = True
         if self._lane is not None:
             with contextlib.suppress(OSError):
                 self._lane.shutdown(socket.SHUT_RDWR)
@@ -113,21 +123,20 @@ class BlockingTransport(Transport):
 
     async def close(self) -> None:
         self.hang_up()
-        for channel in self._channels:
-            channel.close()
+        await super().close()
 
     def _send_on_lane(self, lane: socket.socket) -> None:
         with lane:
-            for request in self._requests():
+            for request in self._requests(self._signals, 0):
                 with contextlib.suppress(ConnectionError):  # Whoever waits next hears why.
                     lane.sendall(frame(request.SerializeToString()))
 
-    def _requests(self) -> Iterator[AttachRequest]:
+    def _requests(self, signals: _Signals, attempt: int) -> Iterator[AttachRequest]:
         flush_at: float | None = None
         while True:
             try:
                 seconds = None if flush_at is None else max(flush_at - time.monotonic(), 0)
-                signal = self._signals.get(timeout=seconds)
+                signal = signals.get(timeout=seconds)
             except Empty:
                 flush_at = None
                 self.outbox.flush()
@@ -137,16 +146,30 @@ class BlockingTransport(Transport):
             if signal == "flush later":
                 flush_at = time.monotonic() + FREE_DELAY_SECONDS
             else:
-                yield from iter(self.outbox.take, None)
+                yield from iter(partial(self.outbox.take, attempt), None)
 
-    def _receive(self, responses: Iterable[AttachResponse]) -> None:
-        try:
-            for response in responses:
-                self.outbox.receive(response)
-            self._detached(None)
-        except grpc.RpcError as failure:
-            self._detached(failure)
+    def _carry(self, lease_id: str) -> None:
+        while self._resumes(self._attach_once(lease_id)):
+            # The old call's thread may still be waiting for a signal.
+            earlier, self._signals = self._signals, SimpleQueue()
+            earlier.put("hang up")
+            time.sleep(RESUME_PAUSE_SECONDS)
+            self._signals.put("hang up" if self._is_hung_up else "send")
+            self.flush_later()
         self.hang_up()
+
+    def _attach_once(self, lease_id: str) -> grpc.RpcError | None:
+        """gRPC draws on the requests from a thread of its own."""
+        batches = self._requests(self._signals, self.outbox.attempt)
+        try:
+            requests = itertools.chain([self._greeting(lease_id)], batches)
+            for response in self.stubs.queue.Attach(requests, metadata=self.metadata):
+                self.outbox.receive(response)
+        except grpc.RpcError as failure:
+            return failure
+        except ValueError:  # The channel has been closed.
+            pass
+        return None
 
 
 def _start(work: Callable[[T], None], argument: T) -> None:

@@ -1,12 +1,17 @@
 """Where a server is, and how to be let in."""
 
+import dataclasses
+import functools
+import inspect
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
+from deviced.common import pinning
 from deviced.common.address import (
     KEEPALIVE_OPTIONS,
     LARGE_FRAMES,
@@ -24,6 +29,7 @@ from deviced.v1 import (
     event_pb2_grpc,
     executor_pb2_grpc,
     fusion_pb2_grpc,
+    identity_pb2_grpc,
     lease_pb2_grpc,
     model_pb2_grpc,
     primitive_pb2_grpc,
@@ -32,6 +38,7 @@ from deviced.v1 import (
     stream_pb2_grpc,
 )
 
+_TRUST = re.compile(f"{pinning.PREFIX}.*|{pinning.PLAINTEXT}", re.IGNORECASE)
 _OPTIONS = (
     LARGE_FRAMES,
     ("grpc.max_receive_message_length", -1),
@@ -49,6 +56,7 @@ class Endpoint:
     address: Address
     token: str = field(repr=False)
     ca: bytes | None = field(repr=False)
+    trust: str = ""  # A fingerprint, or the word for plaintext.
 
     @classmethod
     def resolve(
@@ -60,6 +68,13 @@ class Endpoint:
         if not (token.isascii() and token.isprintable()):
             raise InvalidArgument("a token is made of printable ASCII characters", "BAD_TOKEN")
         ca = ca or os.environ.get("DEVICED_CA") or None
+        trust = ""
+        if isinstance(ca, str) and _TRUST.fullmatch(ca := ca.strip()):
+            trust, ca = ca.lower(), None
+            if trust != pinning.PLAINTEXT and not re.fullmatch(
+                f"{pinning.PREFIX}[0-9a-f]{{64}}", trust
+            ):
+                raise InvalidArgument("a fingerprint is sha256: and 64 hex digits", "BAD_CA")
         if ca is not None and not isinstance(ca, bytes):
             try:
                 ca = Path(ca).expanduser().read_bytes()
@@ -67,7 +82,19 @@ class Endpoint:
                 raise InvalidArgument(
                     f"cannot read the CA certificate: {cause}", "BAD_CA"
                 ) from None
-        return cls(parse_address(address) if address else default_address(), token, ca)
+        return cls(parse_address(address) if address else default_address(), token, ca, trust)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.trust.startswith(pinning.PREFIX) and isinstance(self.address, TcpAddress)
+
+    def with_certificate(self) -> Self:
+        """It blocks."""
+        assert isinstance(self.address, TcpAddress)
+        try:
+            return dataclasses.replace(self, ca=pinning.fetch(self.address, self.trust))
+        except OSError as cause:
+            raise self.unreachable(str(cause)) from None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...] | None:
@@ -75,11 +102,16 @@ class Endpoint:
         return (("authorization", f"Bearer {self.token}"),) if is_needed else None
 
     def open_channel(self, api: Any) -> Any:
-        """`api` is `grpc` or `grpc.aio`. Beyond loopback a token never travels in the clear."""
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not self.address.is_local))]
+        """`api` is `grpc` or `grpc.aio`. Beyond loopback, TLS is on unless it is turned off."""
+        options: list[tuple[str, Any]] = [
+            *_OPTIONS,
+            ("grpc.enable_http_proxy", int(not self.address.is_local)),
+        ]
         if isinstance(self.address, TcpAddress):
             options += KEEPALIVE_OPTIONS
-            if self.ca or not self.address.is_local:
+            if self.is_pinned:
+                options.append(("grpc.ssl_target_name_override", pinning.SERVER_NAME))
+            if self.ca or not (self.address.is_local or self.trust):
                 credentials = grpc.ssl_channel_credentials(self.ca)
                 return api.secure_channel(self.address.target, credentials, options)
         return api.insecure_channel(self.address.target, options)
@@ -91,9 +123,29 @@ class Endpoint:
     def unreachable(self, detail: str) -> Error:
         hint = "start one with `deviced-server`, or point DEVICED_ADDRESS at one that is running"
         if isinstance(self.address, TcpAddress):
-            hint += "; if it uses TLS, give its CA certificate in DEVICED_CA"
+            hint += "; if it uses TLS, give its CA certificate or its fingerprint in DEVICED_CA"
         cause = detail.rpartition("last error: ")[2]
         return Unavailable(f"no deviced server answers at {self.address}: {hint} ({cause})")
+
+
+class Channel:
+    """One connection, which gRPC makes again whenever it has dropped."""
+
+    def __init__(self, endpoint: Endpoint, api: Any) -> None:
+        self.endpoint = endpoint
+        self._channel = endpoint.open_channel(api)
+
+    @functools.cached_property
+    def stubs(self) -> "Stubs":
+        return Stubs(self._channel)
+
+    @functools.cached_property
+    def bulk(self) -> "BulkStubs":
+        return BulkStubs(self._channel)
+
+    async def close(self) -> None:
+        if inspect.isawaitable(closing := self._channel.close()):
+            await closing
 
 
 class BulkStubs:
@@ -115,6 +167,7 @@ class Stubs:
         self.events = event_pb2_grpc.EventServiceStub(channel)
         self.executors = executor_pb2_grpc.ExecutorServiceStub(channel)
         self.fusion = fusion_pb2_grpc.FusionServiceStub(channel)
+        self.identities = identity_pb2_grpc.IdentityServiceStub(channel)
         self.leases = lease_pb2_grpc.LeaseServiceStub(channel)
         self.primitives = primitive_pb2_grpc.PrimitiveServiceStub(channel)
         self.queue = queue_pb2_grpc.QueueServiceStub(channel)

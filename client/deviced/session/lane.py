@@ -10,6 +10,7 @@ from pathlib import Path
 
 from deviced.common.errors import Error, ResourceExhausted, Unavailable
 from deviced.common.lane import SIZE, frame
+from deviced.session import deadline
 from deviced.v1.lane_pb2 import LaneRequest, LaneResponse
 from deviced.v1.queue_pb2 import AttachRequest, AttachResponse
 
@@ -31,6 +32,15 @@ class Lane:
         connection.settimeout(None)
         return connection
 
+    def ticket(self) -> str:
+        """Returns a token for this Unix user, or none where the socket is out of reach."""
+        try:
+            with self._open(LaneRequest(ticket=True), _CONNECT_SECONDS) as connection:
+                (size,) = SIZE.unpack(_read(connection, SIZE.size))
+                return LaneResponse.FromString(_read(connection, size)).ticket
+        except OSError:
+            return ""
+
     def memfds(
         self, request: LaneRequest, timeout: float | None
     ) -> Iterator[tuple[LaneResponse, io.FileIO]]:
@@ -49,6 +59,8 @@ class Lane:
                     if not memfds:
                         raise ResourceExhausted(_OUT_OF_FILES)
                     yield response, memfds[0]
+        except TimeoutError:
+            raise deadline.passed(timeout) from None
         except OSError as cause:
             if cause.errno == errno.EMFILE:
                 raise ResourceExhausted(_OUT_OF_FILES) from None

@@ -24,6 +24,7 @@ _REQUEST_WEIGHT = 1 * limits.MIB
 # A Unix socket takes a message of this size whole or not at all.
 _IN_PLACE_WEIGHT = 32 * limits.KIB
 _UNSENT_WEIGHT = 8 * limits.MIB
+_LOSSES_REMEMBERED = 64
 _FULL_OF_FREES = limits.MAX_BATCH_FREES * FREE_WEIGHT
 
 
@@ -51,6 +52,10 @@ class Outbox:
         self.attached = Promise()
         self.room: Promise | None = None  # Set while too much is unsent.
         self.failure: error_pb2.Error | None = None
+        # Where a dropped call can be made again: how often it was, and the last response.
+        self.attempt = self.received = 0
+        self.sent: deque[tuple[int, Draft]] | None = None  # With each one's last batch.
+        self._losses: dict[int, error_pb2.Error] = {}
         self._queues: dict[int, Queue] = {}
         self._is_sending = False  # From one `take` that gives a request to the next.
         self._sequence = 0
@@ -61,7 +66,11 @@ class Outbox:
     def queue(self, executor_id: int) -> Queue:
         with self.lock:
             if executor_id not in self._queues:
-                self._queues[executor_id] = Queue(self, executor_id)
+                queue = Queue(self, executor_id)
+                if executor_id in self._losses:  # Its end was told before its opening was.
+                    queue.failure = self._losses[executor_id]
+                    return queue
+                self._queues[executor_id] = queue
             return self._queues[executor_id]
 
     def flush(self, *, frees: bool = True) -> int:
@@ -82,8 +91,10 @@ class Outbox:
     def unanswered(self) -> int:
         return len(self._awaited)
 
-    def take(self) -> AttachRequest | None:
+    def take(self, attempt: int) -> AttachRequest | None:
         with self.lock:
+            if attempt != self.attempt:
+                return None
             if not self._sealed:
                 for queue in self._queues.values():
                     if queue.open.weight:
@@ -98,10 +109,25 @@ class Outbox:
                 request.MergeFrom((more := self._sealed.popleft()).request)
                 total += more.weight
             self._sealed_weight -= total
+            if self.sent is not None:
+                request.received, first.weight = self.received, total
+                self.sent.append((request.batches[-1].sequence, first))
             if self.room is not None and self._sealed_weight < _UNSENT_WEIGHT:
                 self.room.fulfil(Answer())
                 self.room = None
         return request
+
+    def rewind(self) -> bool:
+        """Has the next call send again what may not have arrived. False if all has failed."""
+        with self.lock:
+            self.attempt += 1
+            self.sender_is_awake = True
+            while self.sent:
+                self._sealed.appendleft(draft := self.sent.pop()[1])
+                self._sealed_weight += draft.weight
+            if self.failure is None and self.attached.answer is not None:
+                self.attached = Promise()
+            return self.failure is None
 
     def send_in_place(self, try_send: Callable[[bytes], Iterator[object]]) -> None:
         """Sends a lone small batch on the caller's thread, if the sender is not in the way.
@@ -145,6 +171,11 @@ class Outbox:
     def receive(self, response: AttachResponse) -> None:
         """It may be given the same response again, if Ctrl-C cut it short."""
         self.attached.fulfil(_NOTHING)
+        if self.sent is not None and response.number:
+            self.received = response.number
+            with self.lock:
+                while self.sent and self.sent[0][0] <= response.accepted:
+                    self.sent.popleft()
         for notice in response.notices[:]:
             match notice.WhichOneof("kind"):
                 case "answer":
@@ -172,6 +203,9 @@ class Outbox:
 
     def lose_executor(self, executor_id: int, loss: error_pb2.Error) -> None:
         with self.lock:
+            self._losses[executor_id] = loss
+            if len(self._losses) > _LOSSES_REMEMBERED:
+                del self._losses[next(iter(self._losses))]
             if queue := self._queues.pop(executor_id, None):
                 queue.failure = loss
 
@@ -183,6 +217,7 @@ class Outbox:
                 queue.failure = self.failure
             self._queues.clear()
             self._sealed.clear()
+            self.sent = None
             promises = [self.attached, self.room, *self._awaited.values()]
             self._awaited.clear()
             self.room = None

@@ -2,27 +2,25 @@
 
 import contextlib
 import itertools
-import math
 import os
 import socket
-import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import grpc
 
-from deviced.common import limits
 from deviced.common.address import UnixAddress
 from deviced.common.errors import (
     DeadlineExceeded,
     Error,
     FailedPrecondition,
-    InvalidArgument,
     LeaseExpired,
+    Unavailable,
 )
+from deviced.session import deadline
 from deviced.session.lane import Lane
 from deviced.session.promise import Promise
 from deviced.session.queue import Queue
@@ -34,7 +32,6 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 20
 _CLOSE_SECONDS = 5
-_FOREVER_SECONDS = 1e8
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _inherited: "list[Session]" = []
@@ -56,42 +53,52 @@ class Session:
         _sessions.add(self)
 
     @classmethod
-    async def open(
-        cls, transport: Transport, name: str | None, wait: float, lease_timeout: float | None
-    ) -> Self:
+    async def open(cls, transport: Transport, wanted: lease_pb2.CreateLeaseRequest) -> Self:
+        address, leases = transport.endpoint.address, transport.stubs.leases
+        lane = Lane(address.lane_path) if isinstance(address, UnixAddress) else None
+        seconds = deadline.left(_CONNECT_SECONDS)
         try:
-            name = Path(sys.argv[0]).name if name is None else name
-            limits.check_name("a client's name", name)
-            lease = await transport.call(
-                transport.stubs.leases.CreateLease,
-                lease_pb2.CreateLeaseRequest(
-                    name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0
-                ),
-                wait_for_ready=wait > 0,
-                timeout=min(wait, limits.MAX_LEASE_SECONDS) if wait > 0 else _CONNECT_SECONDS,
-            )
+            lease = await transport.call(leases.CreateLease, wanted, timeout=seconds)
+            if lease.offers_ticket and lane and (ticket := await transport.offload(lane.ticket)):
+                closing = lease_pb2.CloseLeaseRequest(lease_id=lease.lease_id)
+                await transport.call(leases.CloseLease, closing, timeout=seconds)
+                transport.metadata = (("authorization", f"Bearer {ticket}"),)
+                lease = await transport.call(leases.CreateLease, wanted, timeout=seconds)
             session = cls(transport, lease)
-            await session._attach(lease.has_lane)
-            await session.answer(transport.outbox.attached, _CONNECT_SECONDS)
+            if lane is None:
+                transport.resume_seconds, transport.outbox.sent = lease.timeout_seconds, deque()
+            await session._attach(lane if lease.has_lane else None)
+            await session.answer(transport.outbox.attached, seconds)
         except BaseException as failure:
             await transport.close()
-            if isinstance(failure, DeadlineExceeded):
+            if isinstance(failure, DeadlineExceeded) and deadline.left() != 0:
                 raise transport.endpoint.unreachable(str(failure)) from None
             raise
         return session
 
     @property
-    def is_open(self) -> bool:
+    def is_closed(self) -> bool:
+        return self._refusal is not None
+
+    def is_ready(self) -> bool:
+        """Says whether it has its lease and its connection, as far as is known."""
         self.transport.poll()
-        return self.outbox.failure is None
+        return self.outbox.failure is None and self.outbox.attached.answer is not None
 
     async def call(self, method: Callable[..., T], request: Any, on: Queue | None = None) -> T:
         """`on` is the queue of the executor whose state the call needs, if it needs any."""
-        self._check_usable(on)
+        await self.until_attached(on)
         try:
-            return await self.transport.call(method, request)
+            return await self.transport.call(method, request, timeout=(seconds := deadline.left()))
+        except DeadlineExceeded:
+            raise deadline.passed(seconds) from None
         except Error as error:
             raise self._explain(error, on) from None
+
+    async def until_attached(self, on: Queue | None) -> None:
+        if self.outbox.attached.answer is None:
+            await self.wait(self.outbox.attached)
+        self.check_usable(on)
 
     @contextlib.contextmanager
     def responses(
@@ -101,14 +108,14 @@ class Session:
         timeout: float | None,
         on: Queue | None = None,
     ) -> Iterator[Responses[T]]:
-        self._check_usable(on)
-        with self.transport.responses(method, request, _seconds(timeout)) as read:
+        self.check_usable(on)
+        with self.transport.responses(method, request, timeout := deadline.left(timeout)) as read:
 
             async def read_explained() -> T | None:
                 try:
                     return await read()
                 except DeadlineExceeded:
-                    raise _timed_out(timeout) from None
+                    raise deadline.passed(timeout) from None
                 except Error as error:
                     raise self._explain(error, on) from None
 
@@ -124,42 +131,47 @@ class Session:
         return pages
 
     async def offload(self, blocking_call: Callable[[], T], on: Queue) -> T:
-        self._check_usable(on)
+        self.check_usable(on)
         try:
             return await self.transport.offload(blocking_call)
         except Error as error:
             raise self._explain(error, on) from None
 
-    async def answer(self, promise: Promise, timeout: float | None = None) -> Answer:
-        await self.transport.wait(promise, timeout and _seconds(timeout))
+    async def wait(self, promise: Promise) -> None:
+        await self.transport.wait(promise, seconds := deadline.left())
         if promise.answer is None:
-            raise _timed_out(timeout)
+            raise deadline.passed(seconds)
+
+    async def answer(self, promise: Promise, timeout: float | None = None) -> Answer:
+        await self.transport.wait(promise, timeout := deadline.left(timeout))
+        if promise.answer is None:
+            raise deadline.passed(timeout)
         if promise.answer.HasField("error"):
             raise Error.from_proto(promise.answer.error)
         return promise.answer
 
-    async def close(self) -> None:
+    async def close(self) -> bool:
+        """Says whether it was this call that closed it."""
         if self._refusal is not None:
-            return
+            return False
         self._refuse(FailedPrecondition("the client has been closed", "CLOSED"))
         try:
             with contextlib.suppress(Error):  # Then the lease has ended already, or soon will.
                 request = lease_pb2.CloseLeaseRequest(lease_id=self.lease_id)
                 await self.transport.call(
-                    self.stubs.leases.CloseLease, request, timeout=_CLOSE_SECONDS
+                    self.stubs.leases.CloseLease, request, timeout=deadline.left(_CLOSE_SECONDS)
                 )
         finally:
             await self.transport.close()
+        return True
 
-    async def _attach(self, has_lane: bool) -> None:
-        address = self.transport.endpoint.address
-        if has_lane and isinstance(address, UnixAddress):
-            lane = Lane(address.lane_path)
+    async def _attach(self, lane: Lane | None) -> None:
+        if lane is not None:
             self._lane_socket = lane.attach(self.lease_id)
             self.lane = lane if self._lane_socket else None
         await self.transport.attach(self.lease_id, self._lane_socket)
 
-    def _check_usable(self, on: Queue | None) -> None:
+    def check_usable(self, on: Queue | None = None) -> None:
         if self._refusal is not None:
             raise Error.from_proto(self._refusal)
         if on is not None:
@@ -170,25 +182,16 @@ class Session:
         if self._refusal is not None:
             return Error.from_proto(self._refusal)
         self.transport.poll()
+        if on is not None and error.reason == "UNAVAILABLE" and self.outbox.sent is not None:
+            return Unavailable("the connection dropped during this call; the lease may resume")
         if on is not None and error.reason in ("UNAVAILABLE", "UNKNOWN_EXECUTOR"):
-            return LeaseExpired(f"the connection to the server was lost; connect again ({error})")
+            return LeaseExpired(f"the connection to the server was lost ({error})")
         return error
 
     def _refuse(self, error: Error) -> None:
         self._refusal = error.to_proto()
         self._hang_up.detach()
         self.outbox.fail(error)
-
-
-def _seconds(timeout: float | None) -> float | None:
-    """gRPC and locks both overflow on a very long timeout."""
-    if timeout is not None and math.isnan(timeout):
-        raise InvalidArgument("a timeout is a number of seconds, and not NaN", "BAD_TIMEOUT")
-    return None if timeout is None or timeout > _FOREVER_SECONDS else max(timeout, 0)
-
-
-def _timed_out(timeout: float | None) -> Error:
-    return DeadlineExceeded(f"still not done after {timeout:g} s; the work goes on")
 
 
 def _disown_sessions() -> None:

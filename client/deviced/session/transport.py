@@ -5,8 +5,9 @@ suspend, so they need no event loop, and work inside somebody else's.
 """
 
 import abc
-import functools
+import math
 import socket
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
@@ -15,33 +16,46 @@ import grpc
 
 from deviced.common.allocator import keep_message_buffers
 from deviced.common.errors import LeaseExpired
-from deviced.session.endpoint import BulkStubs, Endpoint, Stubs
+from deviced.session.endpoint import BulkStubs, Channel
 from deviced.session.outbox import Outbox
 from deviced.session.promise import Promise
+from deviced.v1.queue_pb2 import AttachRequest
 
 T = TypeVar("T")
+
+RESUME_PAUSE_SECONDS = 0.05
+_DROPPED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 # Gives a call's next response, or None after the last.
 Responses = Callable[[], Awaitable[T | None]]
 
 
 class Transport(abc.ABC):
+    """Carries one lease."""
+
     blocks: ClassVar[bool]
+    api: Any  # `grpc` or `grpc.aio`.
 
-    def __init__(self, endpoint: Endpoint, api: Any) -> None:
+    def __init__(self, channel: Channel) -> None:
         keep_message_buffers()
-        self.endpoint = endpoint
-        self._api = api
-        self._channels = [endpoint.open_channel(api)]
-        self.stubs = Stubs(self._channels[0])
+        self.endpoint = channel.endpoint
+        self.stubs = channel.stubs
         self.outbox = Outbox(self)
-        self._metadata = endpoint.metadata
+        self.metadata = self.endpoint.metadata
+        self.resume_seconds = 0.0  # For how long a dropped Attach call is made again.
+        self._bulk: Channel | None = None
+        self._is_hung_up = False
+        self._dropped_at = -math.inf
 
-    @functools.cached_property
+    @property
     def bulk(self) -> BulkStubs:
         """Chunks get a connection of their own, so that commands never queue behind them."""
-        self._channels.append(channel := self.endpoint.open_channel(self._api))
-        return BulkStubs(channel)
+        self._bulk = self._bulk or Channel(self.endpoint, self.api)
+        return self._bulk.bulk
+
+    @staticmethod
+    @abc.abstractmethod
+    async def sleep(seconds: float) -> None: ...
 
     @abc.abstractmethod
     def drive(self, steps: Coroutine[Any, Any, Any]) -> Any:
@@ -65,8 +79,9 @@ class Transport(abc.ABC):
     async def wait(self, promise: Promise, timeout: float | None) -> None:
         """Returns when the promise is fulfilled or the time is up."""
 
+    @staticmethod
     @abc.abstractmethod
-    async def offload(self, blocking_call: Callable[[], T]) -> T: ...
+    async def offload(blocking_call: Callable[[], T]) -> T: ...
 
     @abc.abstractmethod
     async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
@@ -93,15 +108,29 @@ class Transport(abc.ABC):
     def hang_up(self) -> None:
         """Sends no more batches. It must be safe to call from a finalizer."""
 
-    @abc.abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        if self._bulk is not None:
+            await self._bulk.close()
+
+    def _greeting(self, lease_id: str) -> AttachRequest:
+        resumable, received = bool(self.resume_seconds), self.outbox.received
+        return AttachRequest(lease_id=lease_id, resumable=resumable, received=received)
+
+    def _resumes(self, failure: grpc.RpcError | None) -> bool:
+        """The Attach call has ended. Says whether to make another, or else ends the session."""
+        if self.outbox.attached.answer is not None:
+            self._dropped_at = time.monotonic()
+        is_dropped = failure is not None and failure.code() in _DROPPED and not self._is_hung_up
+        if is_dropped and time.monotonic() < self._dropped_at + self.resume_seconds:
+            return self.outbox.rewind()
+        self._detached(failure)
+        return False
 
     def _detached(self, failure: grpc.RpcError | None) -> None:
         error = None if failure is None else self.endpoint.explain(failure)
         if not isinstance(error, LeaseExpired):
             error = LeaseExpired(
                 f"the connection to {self.endpoint.address} has ended, and with it this client's "
-                f"streams and arrays; connect again"
-                + (f" ({failure.details()})" if failure else "")
+                f"streams and arrays" + (f" ({failure.details()})" if failure else "")
             )
         self.outbox.fail(error)

@@ -27,7 +27,7 @@ from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 from deviced.v1 import primitive_pb2 as deviced_dot_v1_dot_primitive__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64\x65viced/v1/container.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/lease.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\"t\n\x08Resource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x15.deviced.v1.ArraySpecH\x00\x12*\n\tprimitive\x18\x03 \x01(\x0b\x32\x15.deviced.v1.PrimitiveH\x00\x42\x06\n\x04kind\"T\n\rContainerInfo\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tresources\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\xd0\x01\n\x13PutResourcesRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x41\n\tresources\x18\x03 \x03(\x0b\x32..deviced.v1.PutResourcesRequest.ResourcesEntry\x12\x0f\n\x07replace\x18\x04 \x01(\x08\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x16\n\x14PutResourcesResponse\"g\n\x12GetResourceRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06handle\x18\x04 \x01(\x04\"=\n\x13GetResourceResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Resource\"\xb9\x01\n\x13GetResourcesRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12=\n\x07handles\x18\x03 \x03(\x0b\x32,.deviced.v1.GetResourcesRequest.HandlesEntry\x1a.\n\x0cHandlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"?\n\x14GetResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Resource\"o\n\x1aGetOrCreateResourceRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06handle\x18\x04 \x01(\x04\"E\n\x1bGetOrCreateResourceResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Resource\"M\n\x15\x44\x65leteResourceRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x18\n\x16\x44\x65leteResourceResponse\"e\n\x14ListResourcesRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Y\n\x15ListResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Resource\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x15ListContainersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"`\n\x16ListContainersResponse\x12-\n\ncontainers\x18\x01 \x03(\x0b\x32\x19.deviced.v1.ContainerInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x16\x43learContainersRequest\x12\x12\n\ncontainers\x18\x01 \x03(\t\"\x19\n\x17\x43learContainersResponse2\xd6\x05\n\x10\x43ontainerService\x12Q\n\x0cPutResources\x12\x1f.deviced.v1.PutResourcesRequest\x1a .deviced.v1.PutResourcesResponse\x12N\n\x0bGetResource\x12\x1e.deviced.v1.GetResourceRequest\x1a\x1f.deviced.v1.GetResourceResponse\x12Q\n\x0cGetResources\x12\x1f.deviced.v1.GetResourcesRequest\x1a .deviced.v1.GetResourcesResponse\x12h\n\x13GetOrCreateResource\x12&.deviced.v1.GetOrCreateResourceRequest\x1a\'.deviced.v1.GetOrCreateResourceResponse0\x01\x12W\n\x0e\x44\x65leteResource\x12!.deviced.v1.DeleteResourceRequest\x1a\".deviced.v1.DeleteResourceResponse\x12T\n\rListResources\x12 .deviced.v1.ListResourcesRequest\x1a!.deviced.v1.ListResourcesResponse\x12W\n\x0eListContainers\x12!.deviced.v1.ListContainersRequest\x1a\".deviced.v1.ListContainersResponse\x12Z\n\x0f\x43learContainers\x12\".deviced.v1.ClearContainersRequest\x1a#.deviced.v1.ClearContainersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64\x65viced/v1/container.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/lease.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\"t\n\x08Resource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x15.deviced.v1.ArraySpecH\x00\x12*\n\tprimitive\x18\x03 \x01(\x0b\x32\x15.deviced.v1.PrimitiveH\x00\x42\x06\n\x04kind\"x\n\rContainerInfo\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tresources\x18\x03 \x01(\x04\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\r\n\x05owner\x18\x05 \x01(\t\x12\x13\n\x0bshared_with\x18\x06 \x03(\t\"\xd0\x01\n\x13PutResourcesRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x41\n\tresources\x18\x03 \x03(\x0b\x32..deviced.v1.PutResourcesRequest.ResourcesEntry\x12\x0f\n\x07replace\x18\x04 \x01(\x08\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x16\n\x14PutResourcesResponse\"g\n\x12GetResourceRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06handle\x18\x04 \x01(\x04\"=\n\x13GetResourceResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Resource\"\xb9\x01\n\x13GetResourcesRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12=\n\x07handles\x18\x03 \x03(\x0b\x32,.deviced.v1.GetResourcesRequest.HandlesEntry\x1a.\n\x0cHandlesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"?\n\x14GetResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Resource\"o\n\x1aGetOrCreateResourceRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06handle\x18\x04 \x01(\x04\"E\n\x1bGetOrCreateResourceResponse\x12&\n\x08resource\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Resource\"M\n\x15\x44\x65leteResourceRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x18\n\x16\x44\x65leteResourceResponse\"e\n\x14ListResourcesRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Y\n\x15ListResourcesResponse\x12\'\n\tresources\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Resource\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x15ListContainersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"`\n\x16ListContainersResponse\x12-\n\ncontainers\x18\x01 \x03(\x0b\x32\x19.deviced.v1.ContainerInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x16\x43learContainersRequest\x12\x12\n\ncontainers\x18\x01 \x03(\t\"\x19\n\x17\x43learContainersResponse\"S\n\x15ShareContainerRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x12\n\nidentities\x18\x03 \x03(\t\"\x18\n\x16ShareContainerResponse2\xaf\x06\n\x10\x43ontainerService\x12Q\n\x0cPutResources\x12\x1f.deviced.v1.PutResourcesRequest\x1a .deviced.v1.PutResourcesResponse\x12N\n\x0bGetResource\x12\x1e.deviced.v1.GetResourceRequest\x1a\x1f.deviced.v1.GetResourceResponse\x12Q\n\x0cGetResources\x12\x1f.deviced.v1.GetResourcesRequest\x1a .deviced.v1.GetResourcesResponse\x12h\n\x13GetOrCreateResource\x12&.deviced.v1.GetOrCreateResourceRequest\x1a\'.deviced.v1.GetOrCreateResourceResponse0\x01\x12W\n\x0e\x44\x65leteResource\x12!.deviced.v1.DeleteResourceRequest\x1a\".deviced.v1.DeleteResourceResponse\x12T\n\rListResources\x12 .deviced.v1.ListResourcesRequest\x1a!.deviced.v1.ListResourcesResponse\x12W\n\x0eListContainers\x12!.deviced.v1.ListContainersRequest\x1a\".deviced.v1.ListContainersResponse\x12Z\n\x0f\x43learContainers\x12\".deviced.v1.ClearContainersRequest\x1a#.deviced.v1.ClearContainersResponse\x12W\n\x0eShareContainer\x12!.deviced.v1.ShareContainerRequest\x1a\".deviced.v1.ShareContainerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,43 +41,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESOURCE']._serialized_start=118
   _globals['_RESOURCE']._serialized_end=234
   _globals['_CONTAINERINFO']._serialized_start=236
-  _globals['_CONTAINERINFO']._serialized_end=320
-  _globals['_PUTRESOURCESREQUEST']._serialized_start=323
-  _globals['_PUTRESOURCESREQUEST']._serialized_end=531
-  _globals['_PUTRESOURCESREQUEST_RESOURCESENTRY']._serialized_start=483
-  _globals['_PUTRESOURCESREQUEST_RESOURCESENTRY']._serialized_end=531
-  _globals['_PUTRESOURCESRESPONSE']._serialized_start=533
-  _globals['_PUTRESOURCESRESPONSE']._serialized_end=555
-  _globals['_GETRESOURCEREQUEST']._serialized_start=557
-  _globals['_GETRESOURCEREQUEST']._serialized_end=660
-  _globals['_GETRESOURCERESPONSE']._serialized_start=662
-  _globals['_GETRESOURCERESPONSE']._serialized_end=723
-  _globals['_GETRESOURCESREQUEST']._serialized_start=726
-  _globals['_GETRESOURCESREQUEST']._serialized_end=911
-  _globals['_GETRESOURCESREQUEST_HANDLESENTRY']._serialized_start=865
-  _globals['_GETRESOURCESREQUEST_HANDLESENTRY']._serialized_end=911
-  _globals['_GETRESOURCESRESPONSE']._serialized_start=913
-  _globals['_GETRESOURCESRESPONSE']._serialized_end=976
-  _globals['_GETORCREATERESOURCEREQUEST']._serialized_start=978
-  _globals['_GETORCREATERESOURCEREQUEST']._serialized_end=1089
-  _globals['_GETORCREATERESOURCERESPONSE']._serialized_start=1091
-  _globals['_GETORCREATERESOURCERESPONSE']._serialized_end=1160
-  _globals['_DELETERESOURCEREQUEST']._serialized_start=1162
-  _globals['_DELETERESOURCEREQUEST']._serialized_end=1239
-  _globals['_DELETERESOURCERESPONSE']._serialized_start=1241
-  _globals['_DELETERESOURCERESPONSE']._serialized_end=1265
-  _globals['_LISTRESOURCESREQUEST']._serialized_start=1267
-  _globals['_LISTRESOURCESREQUEST']._serialized_end=1368
-  _globals['_LISTRESOURCESRESPONSE']._serialized_start=1370
-  _globals['_LISTRESOURCESRESPONSE']._serialized_end=1459
-  _globals['_LISTCONTAINERSREQUEST']._serialized_start=1461
-  _globals['_LISTCONTAINERSREQUEST']._serialized_end=1523
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=1525
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=1621
-  _globals['_CLEARCONTAINERSREQUEST']._serialized_start=1623
-  _globals['_CLEARCONTAINERSREQUEST']._serialized_end=1667
-  _globals['_CLEARCONTAINERSRESPONSE']._serialized_start=1669
-  _globals['_CLEARCONTAINERSRESPONSE']._serialized_end=1694
-  _globals['_CONTAINERSERVICE']._serialized_start=1697
-  _globals['_CONTAINERSERVICE']._serialized_end=2423
+  _globals['_CONTAINERINFO']._serialized_end=356
+  _globals['_PUTRESOURCESREQUEST']._serialized_start=359
+  _globals['_PUTRESOURCESREQUEST']._serialized_end=567
+  _globals['_PUTRESOURCESREQUEST_RESOURCESENTRY']._serialized_start=519
+  _globals['_PUTRESOURCESREQUEST_RESOURCESENTRY']._serialized_end=567
+  _globals['_PUTRESOURCESRESPONSE']._serialized_start=569
+  _globals['_PUTRESOURCESRESPONSE']._serialized_end=591
+  _globals['_GETRESOURCEREQUEST']._serialized_start=593
+  _globals['_GETRESOURCEREQUEST']._serialized_end=696
+  _globals['_GETRESOURCERESPONSE']._serialized_start=698
+  _globals['_GETRESOURCERESPONSE']._serialized_end=759
+  _globals['_GETRESOURCESREQUEST']._serialized_start=762
+  _globals['_GETRESOURCESREQUEST']._serialized_end=947
+  _globals['_GETRESOURCESREQUEST_HANDLESENTRY']._serialized_start=901
+  _globals['_GETRESOURCESREQUEST_HANDLESENTRY']._serialized_end=947
+  _globals['_GETRESOURCESRESPONSE']._serialized_start=949
+  _globals['_GETRESOURCESRESPONSE']._serialized_end=1012
+  _globals['_GETORCREATERESOURCEREQUEST']._serialized_start=1014
+  _globals['_GETORCREATERESOURCEREQUEST']._serialized_end=1125
+  _globals['_GETORCREATERESOURCERESPONSE']._serialized_start=1127
+  _globals['_GETORCREATERESOURCERESPONSE']._serialized_end=1196
+  _globals['_DELETERESOURCEREQUEST']._serialized_start=1198
+  _globals['_DELETERESOURCEREQUEST']._serialized_end=1275
+  _globals['_DELETERESOURCERESPONSE']._serialized_start=1277
+  _globals['_DELETERESOURCERESPONSE']._serialized_end=1301
+  _globals['_LISTRESOURCESREQUEST']._serialized_start=1303
+  _globals['_LISTRESOURCESREQUEST']._serialized_end=1404
+  _globals['_LISTRESOURCESRESPONSE']._serialized_start=1406
+  _globals['_LISTRESOURCESRESPONSE']._serialized_end=1495
+  _globals['_LISTCONTAINERSREQUEST']._serialized_start=1497
+  _globals['_LISTCONTAINERSREQUEST']._serialized_end=1559
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=1561
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=1657
+  _globals['_CLEARCONTAINERSREQUEST']._serialized_start=1659
+  _globals['_CLEARCONTAINERSREQUEST']._serialized_end=1703
+  _globals['_CLEARCONTAINERSRESPONSE']._serialized_start=1705
+  _globals['_CLEARCONTAINERSRESPONSE']._serialized_end=1730
+  _globals['_SHARECONTAINERREQUEST']._serialized_start=1732
+  _globals['_SHARECONTAINERREQUEST']._serialized_end=1815
+  _globals['_SHARECONTAINERRESPONSE']._serialized_start=1817
+  _globals['_SHARECONTAINERRESPONSE']._serialized_end=1841
+  _globals['_CONTAINERSERVICE']._serialized_start=1844
+  _globals['_CONTAINERSERVICE']._serialized_end=2659
 # @@protoc_insertion_point(module_scope)

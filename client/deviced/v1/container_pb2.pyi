@@ -62,11 +62,16 @@ class ContainerInfo(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    SHARED_WITH_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """The device's full name."""
     name: _builtins.str
     resources: _builtins.int
     size_bytes: _builtins.int
+    owner: _builtins.str
+    @_builtins.property
+    def shared_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -74,8 +79,10 @@ class ContainerInfo(_message.Message):
         name: _builtins.str = ...,
         resources: _builtins.int = ...,
         size_bytes: _builtins.int = ...,
+        owner: _builtins.str = ...,
+        shared_with: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "name", b"name", "resources", b"resources", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "name", b"name", "owner", b"owner", "resources", b"resources", "shared_with", b"shared_with", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ContainerInfo: _TypeAlias = ContainerInfo  # noqa: Y015
@@ -481,3 +488,42 @@ class ClearContainersResponse(_message.Message):
     ) -> None: ...
 
 Global___ClearContainersResponse: _TypeAlias = ClearContainersResponse  # noqa: Y015
+
+@_typing.final
+class ShareContainerRequest(_message.Message):
+    """The request of ShareContainer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXECUTOR_ID_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    IDENTITIES_FIELD_NUMBER: _builtins.int
+    executor_id: _builtins.int
+    container: _builtins.str
+    @_builtins.property
+    def identities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Identities' names, or "*" for all, in place of any earlier ones."""
+
+    def __init__(
+        self,
+        *,
+        executor_id: _builtins.int = ...,
+        container: _builtins.str = ...,
+        identities: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "executor_id", b"executor_id", "identities", b"identities"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ShareContainerRequest: _TypeAlias = ShareContainerRequest  # noqa: Y015
+
+@_typing.final
+class ShareContainerResponse(_message.Message):
+    """The response of ShareContainer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ShareContainerResponse: _TypeAlias = ShareContainerResponse  # noqa: Y015

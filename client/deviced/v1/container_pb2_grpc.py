@@ -32,6 +32,9 @@ class ContainerServiceStub(object):
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     def __init__(self, channel):
@@ -80,6 +83,11 @@ class ContainerServiceStub(object):
                 request_serializer=deviced_dot_v1_dot_container__pb2.ClearContainersRequest.SerializeToString,
                 response_deserializer=deviced_dot_v1_dot_container__pb2.ClearContainersResponse.FromString,
                 _registered_method=True)
+        self.ShareContainer = channel.unary_unary(
+                '/deviced.v1.ContainerService/ShareContainer',
+                request_serializer=deviced_dot_v1_dot_container__pb2.ShareContainerRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_container__pb2.ShareContainerResponse.FromString,
+                _registered_method=True)
 
 
 class ContainerServiceServicer(object):
@@ -89,6 +97,9 @@ class ContainerServiceServicer(object):
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     def PutResources(self, request, context):
@@ -137,7 +148,7 @@ class ContainerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListContainers(self, request, context):
-        """Lists the containers of every executor.
+        """Lists the containers of every executor that the caller may read, or for an admin, all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +156,13 @@ class ContainerServiceServicer(object):
 
     def ClearContainers(self, request, context):
         """Drops containers on every device. Holders keep what they hold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShareContainer(self, request, context):
+        """Says who else may read a container, until it is cleared. It makes an absent one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -193,6 +211,11 @@ def add_ContainerServiceServicer_to_server(servicer, server):
                     request_deserializer=deviced_dot_v1_dot_container__pb2.ClearContainersRequest.FromString,
                     response_serializer=deviced_dot_v1_dot_container__pb2.ClearContainersResponse.SerializeToString,
             ),
+            'ShareContainer': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareContainer,
+                    request_deserializer=deviced_dot_v1_dot_container__pb2.ShareContainerRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_container__pb2.ShareContainerResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'deviced.v1.ContainerService', rpc_method_handlers)
@@ -208,6 +231,9 @@ class ContainerService(object):
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     @staticmethod
@@ -416,6 +442,33 @@ class ContainerService(object):
             '/deviced.v1.ContainerService/ClearContainers',
             deviced_dot_v1_dot_container__pb2.ClearContainersRequest.SerializeToString,
             deviced_dot_v1_dot_container__pb2.ClearContainersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareContainer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.ContainerService/ShareContainer',
+            deviced_dot_v1_dot_container__pb2.ShareContainerRequest.SerializeToString,
+            deviced_dot_v1_dot_container__pb2.ShareContainerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,9 @@ class ContainerServiceStub:
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     @_typing.overload
@@ -56,9 +59,11 @@ class ContainerServiceStub:
     ListResources: _grpc.UnaryUnaryMultiCallable[_container_pb2.ListResourcesRequest, _container_pb2.ListResourcesResponse]
     """Lists a container's resources by name. An absent container has none."""
     ListContainers: _grpc.UnaryUnaryMultiCallable[_container_pb2.ListContainersRequest, _container_pb2.ListContainersResponse]
-    """Lists the containers of every executor."""
+    """Lists the containers of every executor that the caller may read, or for an admin, all."""
     ClearContainers: _grpc.UnaryUnaryMultiCallable[_container_pb2.ClearContainersRequest, _container_pb2.ClearContainersResponse]
     """Drops containers on every device. Holders keep what they hold."""
+    ShareContainer: _grpc.UnaryUnaryMultiCallable[_container_pb2.ShareContainerRequest, _container_pb2.ShareContainerResponse]
+    """Says who else may read a container, until it is cleared. It makes an absent one."""
 
 @_typing.type_check_only
 class ContainerServiceAsyncStub(ContainerServiceStub):
@@ -68,6 +73,9 @@ class ContainerServiceAsyncStub(ContainerServiceStub):
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -88,9 +96,11 @@ class ContainerServiceAsyncStub(ContainerServiceStub):
     ListResources: _aio.UnaryUnaryMultiCallable[_container_pb2.ListResourcesRequest, _container_pb2.ListResourcesResponse]  # type: ignore[assignment]
     """Lists a container's resources by name. An absent container has none."""
     ListContainers: _aio.UnaryUnaryMultiCallable[_container_pb2.ListContainersRequest, _container_pb2.ListContainersResponse]  # type: ignore[assignment]
-    """Lists the containers of every executor."""
+    """Lists the containers of every executor that the caller may read, or for an admin, all."""
     ClearContainers: _aio.UnaryUnaryMultiCallable[_container_pb2.ClearContainersRequest, _container_pb2.ClearContainersResponse]  # type: ignore[assignment]
     """Drops containers on every device. Holders keep what they hold."""
+    ShareContainer: _aio.UnaryUnaryMultiCallable[_container_pb2.ShareContainerRequest, _container_pb2.ShareContainerResponse]  # type: ignore[assignment]
+    """Says who else may read a container, until it is cleared. It makes an absent one."""
 
 class ContainerServiceServicer(metaclass=_abc_1.ABCMeta):
     """A container holds named arrays and primitives on one executor, beyond the lease that put them
@@ -99,6 +109,9 @@ class ContainerServiceServicer(metaclass=_abc_1.ABCMeta):
     A container's name is made of letters, digits and "_./-", and starts with neither "/" nor "-". The
     empty name means the default container, which is named after the server's job. A resource's name
     is any text that does not start with "_".
+
+    Each identity has containers of its own. "alice:weights" names one that alice has shared, for
+    reading, or to an admin, for clearing.
     """
 
     @_abc_1.abstractmethod
@@ -159,7 +172,7 @@ class ContainerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _container_pb2.ListContainersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_container_pb2.ListContainersResponse, _abc.Awaitable[_container_pb2.ListContainersResponse]]:
-        """Lists the containers of every executor."""
+        """Lists the containers of every executor that the caller may read, or for an admin, all."""
 
     @_abc_1.abstractmethod
     def ClearContainers(
@@ -168,5 +181,13 @@ class ContainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_container_pb2.ClearContainersResponse, _abc.Awaitable[_container_pb2.ClearContainersResponse]]:
         """Drops containers on every device. Holders keep what they hold."""
+
+    @_abc_1.abstractmethod
+    def ShareContainer(
+        self,
+        request: _container_pb2.ShareContainerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_container_pb2.ShareContainerResponse, _abc.Awaitable[_container_pb2.ShareContainerResponse]]:
+        """Says who else may read a container, until it is cleared. It makes an absent one."""
 
 def add_ContainerServiceServicer_to_server(servicer: ContainerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

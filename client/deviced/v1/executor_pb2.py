@@ -26,7 +26,7 @@ from deviced.v1 import device_pb2 as deviced_dot_v1_dot_device__pb2
 from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65viced/v1/executor.proto\x12\ndeviced.v1\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/lease.proto\"X\n\x08\x45xecutor\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\"\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x0f\n\x07sandbox\x18\x04 \x01(\x08\"|\n\rExecutorStats\x12\x15\n\rmemory_in_use\x18\x01 \x01(\x04\x12\x13\n\x0bmemory_peak\x18\x02 \x01(\x04\x12\x15\n\rmemory_pooled\x18\x03 \x01(\x04\x12\x0f\n\x07streams\x18\x04 \x01(\x04\x12\x17\n\x0fqueued_commands\x18\x05 \x01(\x04\"=\n\x1aGetOrCreateExecutorRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\x08\"E\n\x1bGetOrCreateExecutorResponse\x12&\n\x08\x65xecutor\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Executor\"5\n\x12GetExecutorRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\x08\"=\n\x13GetExecutorResponse\x12&\n\x08\x65xecutor\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Executor\"\x16\n\x14ListExecutorsRequest\"@\n\x15ListExecutorsResponse\x12\'\n\texecutors\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Executor\";\n\x17GetExecutorStatsRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\"D\n\x18GetExecutorStatsResponse\x12(\n\x05stats\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\"+\n\x14\x43loseExecutorRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\"\x17\n\x15\x43loseExecutorResponse2\xd4\x03\n\x0f\x45xecutorService\x12\x66\n\x13GetOrCreateExecutor\x12&.deviced.v1.GetOrCreateExecutorRequest\x1a\'.deviced.v1.GetOrCreateExecutorResponse\x12N\n\x0bGetExecutor\x12\x1e.deviced.v1.GetExecutorRequest\x1a\x1f.deviced.v1.GetExecutorResponse\x12T\n\rListExecutors\x12 .deviced.v1.ListExecutorsRequest\x1a!.deviced.v1.ListExecutorsResponse\x12]\n\x10GetExecutorStats\x12#.deviced.v1.GetExecutorStatsRequest\x1a$.deviced.v1.GetExecutorStatsResponse\x12T\n\rCloseExecutor\x12 .deviced.v1.CloseExecutorRequest\x1a!.deviced.v1.CloseExecutorResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65viced/v1/executor.proto\x12\ndeviced.v1\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/lease.proto\"j\n\x08\x45xecutor\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\"\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x0f\n\x07sandbox\x18\x04 \x01(\x08\x12\x10\n\x08identity\x18\x05 \x01(\t\"\xa4\x01\n\rExecutorStats\x12\x15\n\rmemory_in_use\x18\x01 \x01(\x04\x12\x13\n\x0bmemory_peak\x18\x02 \x01(\x04\x12\x15\n\rmemory_pooled\x18\x03 \x01(\x04\x12\x0f\n\x07streams\x18\x04 \x01(\x04\x12\x17\n\x0fqueued_commands\x18\x05 \x01(\x04\x12\x10\n\x08\x63ommands\x18\x06 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x07 \x01(\x01\"=\n\x1aGetOrCreateExecutorRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\x08\"E\n\x1bGetOrCreateExecutorResponse\x12&\n\x08\x65xecutor\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Executor\"5\n\x12GetExecutorRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\x08\"=\n\x13GetExecutorResponse\x12&\n\x08\x65xecutor\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Executor\"\x16\n\x14ListExecutorsRequest\"@\n\x15ListExecutorsResponse\x12\'\n\texecutors\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Executor\";\n\x17GetExecutorStatsRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\"D\n\x18GetExecutorStatsResponse\x12(\n\x05stats\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\"+\n\x14\x43loseExecutorRequest\x12\x13\n\x0b\x65xecutor_id\x18\x01 \x01(\x04\"\x17\n\x15\x43loseExecutorResponse\">\n\x12\x44rainDeviceRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x18\n\x10\x64\x65\x61\x64line_seconds\x18\x02 \x01(\x01\"&\n\x13\x44rainDeviceResponse\x12\x0f\n\x07in_time\x18\x01 \x01(\x08\"%\n\x13ResumeDeviceRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"\x16\n\x14ResumeDeviceResponse2\xf7\x04\n\x0f\x45xecutorService\x12\x66\n\x13GetOrCreateExecutor\x12&.deviced.v1.GetOrCreateExecutorRequest\x1a\'.deviced.v1.GetOrCreateExecutorResponse\x12N\n\x0bGetExecutor\x12\x1e.deviced.v1.GetExecutorRequest\x1a\x1f.deviced.v1.GetExecutorResponse\x12T\n\rListExecutors\x12 .deviced.v1.ListExecutorsRequest\x1a!.deviced.v1.ListExecutorsResponse\x12]\n\x10GetExecutorStats\x12#.deviced.v1.GetExecutorStatsRequest\x1a$.deviced.v1.GetExecutorStatsResponse\x12T\n\rCloseExecutor\x12 .deviced.v1.CloseExecutorRequest\x1a!.deviced.v1.CloseExecutorResponse\x12N\n\x0b\x44rainDevice\x12\x1e.deviced.v1.DrainDeviceRequest\x1a\x1f.deviced.v1.DrainDeviceResponse\x12Q\n\x0cResumeDevice\x12\x1f.deviced.v1.ResumeDeviceRequest\x1a .deviced.v1.ResumeDeviceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,29 +34,37 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'deviced.v1.executor_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EXECUTOR']._serialized_start=90
-  _globals['_EXECUTOR']._serialized_end=178
-  _globals['_EXECUTORSTATS']._serialized_start=180
-  _globals['_EXECUTORSTATS']._serialized_end=304
-  _globals['_GETORCREATEEXECUTORREQUEST']._serialized_start=306
-  _globals['_GETORCREATEEXECUTORREQUEST']._serialized_end=367
-  _globals['_GETORCREATEEXECUTORRESPONSE']._serialized_start=369
-  _globals['_GETORCREATEEXECUTORRESPONSE']._serialized_end=438
-  _globals['_GETEXECUTORREQUEST']._serialized_start=440
-  _globals['_GETEXECUTORREQUEST']._serialized_end=493
-  _globals['_GETEXECUTORRESPONSE']._serialized_start=495
-  _globals['_GETEXECUTORRESPONSE']._serialized_end=556
-  _globals['_LISTEXECUTORSREQUEST']._serialized_start=558
-  _globals['_LISTEXECUTORSREQUEST']._serialized_end=580
-  _globals['_LISTEXECUTORSRESPONSE']._serialized_start=582
-  _globals['_LISTEXECUTORSRESPONSE']._serialized_end=646
-  _globals['_GETEXECUTORSTATSREQUEST']._serialized_start=648
-  _globals['_GETEXECUTORSTATSREQUEST']._serialized_end=707
-  _globals['_GETEXECUTORSTATSRESPONSE']._serialized_start=709
-  _globals['_GETEXECUTORSTATSRESPONSE']._serialized_end=777
-  _globals['_CLOSEEXECUTORREQUEST']._serialized_start=779
-  _globals['_CLOSEEXECUTORREQUEST']._serialized_end=822
-  _globals['_CLOSEEXECUTORRESPONSE']._serialized_start=824
-  _globals['_CLOSEEXECUTORRESPONSE']._serialized_end=847
-  _globals['_EXECUTORSERVICE']._serialized_start=850
-  _globals['_EXECUTORSERVICE']._serialized_end=1318
+  _globals['_EXECUTOR']._serialized_end=196
+  _globals['_EXECUTORSTATS']._serialized_start=199
+  _globals['_EXECUTORSTATS']._serialized_end=363
+  _globals['_GETORCREATEEXECUTORREQUEST']._serialized_start=365
+  _globals['_GETORCREATEEXECUTORREQUEST']._serialized_end=426
+  _globals['_GETORCREATEEXECUTORRESPONSE']._serialized_start=428
+  _globals['_GETORCREATEEXECUTORRESPONSE']._serialized_end=497
+  _globals['_GETEXECUTORREQUEST']._serialized_start=499
+  _globals['_GETEXECUTORREQUEST']._serialized_end=552
+  _globals['_GETEXECUTORRESPONSE']._serialized_start=554
+  _globals['_GETEXECUTORRESPONSE']._serialized_end=615
+  _globals['_LISTEXECUTORSREQUEST']._serialized_start=617
+  _globals['_LISTEXECUTORSREQUEST']._serialized_end=639
+  _globals['_LISTEXECUTORSRESPONSE']._serialized_start=641
+  _globals['_LISTEXECUTORSRESPONSE']._serialized_end=705
+  _globals['_GETEXECUTORSTATSREQUEST']._serialized_start=707
+  _globals['_GETEXECUTORSTATSREQUEST']._serialized_end=766
+  _globals['_GETEXECUTORSTATSRESPONSE']._serialized_start=768
+  _globals['_GETEXECUTORSTATSRESPONSE']._serialized_end=836
+  _globals['_CLOSEEXECUTORREQUEST']._serialized_start=838
+  _globals['_CLOSEEXECUTORREQUEST']._serialized_end=881
+  _globals['_CLOSEEXECUTORRESPONSE']._serialized_start=883
+  _globals['_CLOSEEXECUTORRESPONSE']._serialized_end=906
+  _globals['_DRAINDEVICEREQUEST']._serialized_start=908
+  _globals['_DRAINDEVICEREQUEST']._serialized_end=970
+  _globals['_DRAINDEVICERESPONSE']._serialized_start=972
+  _globals['_DRAINDEVICERESPONSE']._serialized_end=1010
+  _globals['_RESUMEDEVICEREQUEST']._serialized_start=1012
+  _globals['_RESUMEDEVICEREQUEST']._serialized_end=1049
+  _globals['_RESUMEDEVICERESPONSE']._serialized_start=1051
+  _globals['_RESUMEDEVICERESPONSE']._serialized_end=1073
+  _globals['_EXECUTORSERVICE']._serialized_start=1076
+  _globals['_EXECUTORSERVICE']._serialized_end=1707
 # @@protoc_insertion_point(module_scope)

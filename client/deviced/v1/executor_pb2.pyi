@@ -30,12 +30,15 @@ class Executor(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Never given to another executor of this server."""
     pid: _builtins.int
     """Its process on the server's machine."""
     sandbox: _builtins.bool
-    """Whether it is the device's sandbox, and not its shared executor."""
+    """Whether it is a sandbox, and not the device's shared executor."""
+    identity: _builtins.str
+    """Whose sandbox it is."""
     @_builtins.property
     def device(self) -> _device_pb2.Device: ...
     def __init__(
@@ -45,10 +48,11 @@ class Executor(_message.Message):
         pid: _builtins.int = ...,
         device: _device_pb2.Device | None = ...,
         sandbox: _builtins.bool = ...,
+        identity: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "pid", b"pid", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "identity", b"identity", "pid", b"pid", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Executor: _TypeAlias = Executor  # noqa: Y015
@@ -64,6 +68,8 @@ class ExecutorStats(_message.Message):
     MEMORY_POOLED_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
     QUEUED_COMMANDS_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     memory_in_use: _builtins.int
     """The bytes of live arrays and of running ops."""
     memory_peak: _builtins.int
@@ -73,6 +79,10 @@ class ExecutorStats(_message.Message):
     streams: _builtins.int
     queued_commands: _builtins.int
     """Commands that have been accepted and have not finished."""
+    commands: _builtins.int
+    """Commands that have been accepted so far."""
+    busy_seconds: _builtins.float
+    """The time spent on them, over all threads."""
     def __init__(
         self,
         *,
@@ -81,8 +91,10 @@ class ExecutorStats(_message.Message):
         memory_pooled: _builtins.int = ...,
         streams: _builtins.int = ...,
         queued_commands: _builtins.int = ...,
+        commands: _builtins.int = ...,
+        busy_seconds: _builtins.float = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_in_use", b"memory_in_use", "memory_peak", b"memory_peak", "memory_pooled", b"memory_pooled", "queued_commands", b"queued_commands", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "commands", b"commands", "memory_in_use", b"memory_in_use", "memory_peak", b"memory_peak", "memory_pooled", b"memory_pooled", "queued_commands", b"queued_commands", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ExecutorStats: _TypeAlias = ExecutorStats  # noqa: Y015
@@ -98,7 +110,7 @@ class GetOrCreateExecutorRequest(_message.Message):
     device: _builtins.str
     """Any name that LookupDevice takes."""
     sandbox: _builtins.bool
-    """Asks for the device's second executor, which alone builds source kernels. A fault there costs
+    """Asks for the caller's own executor on the device, which alone builds source kernels. A fault there costs
     the shared one nothing. It closes once nobody has held anything in it for a while.
     """
     def __init__(
@@ -280,3 +292,75 @@ class CloseExecutorResponse(_message.Message):
     ) -> None: ...
 
 Global___CloseExecutorResponse: _TypeAlias = CloseExecutorResponse  # noqa: Y015
+
+@_typing.final
+class DrainDeviceRequest(_message.Message):
+    """The request of DrainDevice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """Any name that LookupDevice takes."""
+    deadline_seconds: _builtins.float
+    """Work that is still under way after this long is lost."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        deadline_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline_seconds", b"deadline_seconds", "device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DrainDeviceRequest: _TypeAlias = DrainDeviceRequest  # noqa: Y015
+
+@_typing.final
+class DrainDeviceResponse(_message.Message):
+    """The response of DrainDevice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IN_TIME_FIELD_NUMBER: _builtins.int
+    in_time: _builtins.bool
+    """Whether all work ended before the deadline."""
+    def __init__(
+        self,
+        *,
+        in_time: _builtins.bool = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_time", b"in_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___DrainDeviceResponse: _TypeAlias = DrainDeviceResponse  # noqa: Y015
+
+@_typing.final
+class ResumeDeviceRequest(_message.Message):
+    """The request of ResumeDevice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___ResumeDeviceRequest: _TypeAlias = ResumeDeviceRequest  # noqa: Y015
+
+@_typing.final
+class ResumeDeviceResponse(_message.Message):
+    """The response of ResumeDevice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ResumeDeviceResponse: _TypeAlias = ResumeDeviceResponse  # noqa: Y015

@@ -60,6 +60,16 @@ class ExecutorServiceStub(object):
                 request_serializer=deviced_dot_v1_dot_executor__pb2.CloseExecutorRequest.SerializeToString,
                 response_deserializer=deviced_dot_v1_dot_executor__pb2.CloseExecutorResponse.FromString,
                 _registered_method=True)
+        self.DrainDevice = channel.unary_unary(
+                '/deviced.v1.ExecutorService/DrainDevice',
+                request_serializer=deviced_dot_v1_dot_executor__pb2.DrainDeviceRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_executor__pb2.DrainDeviceResponse.FromString,
+                _registered_method=True)
+        self.ResumeDevice = channel.unary_unary(
+                '/deviced.v1.ExecutorService/ResumeDevice',
+                request_serializer=deviced_dot_v1_dot_executor__pb2.ResumeDeviceRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_executor__pb2.ResumeDeviceResponse.FromString,
+                _registered_method=True)
 
 
 class ExecutorServiceServicer(object):
@@ -82,7 +92,7 @@ class ExecutorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListExecutors(self, request, context):
-        """Lists the open executors.
+        """Lists the open executors. Only an admin sees other identities' sandboxes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,6 +107,20 @@ class ExecutorServiceServicer(object):
 
     def CloseExecutor(self, request, context):
         """Ends an executor with its arrays, containers and primitives. Its users get DEVICE_LOST.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainDevice(self, request, context):
+        """Refuses new streams and openings on a device, waits for its work, and closes its executors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeDevice(self, request, context):
+        """Lets a drained device be opened again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +153,16 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.CloseExecutor,
                     request_deserializer=deviced_dot_v1_dot_executor__pb2.CloseExecutorRequest.FromString,
                     response_serializer=deviced_dot_v1_dot_executor__pb2.CloseExecutorResponse.SerializeToString,
+            ),
+            'DrainDevice': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainDevice,
+                    request_deserializer=deviced_dot_v1_dot_executor__pb2.DrainDeviceRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_executor__pb2.DrainDeviceResponse.SerializeToString,
+            ),
+            'ResumeDevice': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeDevice,
+                    request_deserializer=deviced_dot_v1_dot_executor__pb2.ResumeDeviceRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_executor__pb2.ResumeDeviceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -267,6 +301,60 @@ class ExecutorService(object):
             '/deviced.v1.ExecutorService/CloseExecutor',
             deviced_dot_v1_dot_executor__pb2.CloseExecutorRequest.SerializeToString,
             deviced_dot_v1_dot_executor__pb2.CloseExecutorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.ExecutorService/DrainDevice',
+            deviced_dot_v1_dot_executor__pb2.DrainDeviceRequest.SerializeToString,
+            deviced_dot_v1_dot_executor__pb2.DrainDeviceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/deviced.v1.ExecutorService/ResumeDevice',
+            deviced_dot_v1_dot_executor__pb2.ResumeDeviceRequest.SerializeToString,
+            deviced_dot_v1_dot_executor__pb2.ResumeDeviceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,11 +40,15 @@ class ExecutorServiceStub:
     GetExecutor: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetExecutorRequest, _executor_pb2.GetExecutorResponse]
     """Returns the device's executor, or NOT_FOUND. It never opens one, nor waits for an opening."""
     ListExecutors: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ListExecutorsRequest, _executor_pb2.ListExecutorsResponse]
-    """Lists the open executors."""
+    """Lists the open executors. Only an admin sees other identities' sandboxes."""
     GetExecutorStats: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetExecutorStatsRequest, _executor_pb2.GetExecutorStatsResponse]
     """Returns an executor's memory use and load."""
     CloseExecutor: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CloseExecutorRequest, _executor_pb2.CloseExecutorResponse]
     """Ends an executor with its arrays, containers and primitives. Its users get DEVICE_LOST."""
+    DrainDevice: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DrainDeviceRequest, _executor_pb2.DrainDeviceResponse]
+    """Refuses new streams and openings on a device, waits for its work, and closes its executors."""
+    ResumeDevice: _grpc.UnaryUnaryMultiCallable[_executor_pb2.ResumeDeviceRequest, _executor_pb2.ResumeDeviceResponse]
+    """Lets a drained device be opened again."""
 
 @_typing.type_check_only
 class ExecutorServiceAsyncStub(ExecutorServiceStub):
@@ -58,11 +62,15 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     GetExecutor: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetExecutorRequest, _executor_pb2.GetExecutorResponse]  # type: ignore[assignment]
     """Returns the device's executor, or NOT_FOUND. It never opens one, nor waits for an opening."""
     ListExecutors: _aio.UnaryUnaryMultiCallable[_executor_pb2.ListExecutorsRequest, _executor_pb2.ListExecutorsResponse]  # type: ignore[assignment]
-    """Lists the open executors."""
+    """Lists the open executors. Only an admin sees other identities' sandboxes."""
     GetExecutorStats: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetExecutorStatsRequest, _executor_pb2.GetExecutorStatsResponse]  # type: ignore[assignment]
     """Returns an executor's memory use and load."""
     CloseExecutor: _aio.UnaryUnaryMultiCallable[_executor_pb2.CloseExecutorRequest, _executor_pb2.CloseExecutorResponse]  # type: ignore[assignment]
     """Ends an executor with its arrays, containers and primitives. Its users get DEVICE_LOST."""
+    DrainDevice: _aio.UnaryUnaryMultiCallable[_executor_pb2.DrainDeviceRequest, _executor_pb2.DrainDeviceResponse]  # type: ignore[assignment]
+    """Refuses new streams and openings on a device, waits for its work, and closes its executors."""
+    ResumeDevice: _aio.UnaryUnaryMultiCallable[_executor_pb2.ResumeDeviceRequest, _executor_pb2.ResumeDeviceResponse]  # type: ignore[assignment]
+    """Lets a drained device be opened again."""
 
 class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
     """The executor cache. An executor is an opened device: one process that all clients share."""
@@ -91,7 +99,7 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _executor_pb2.ListExecutorsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.ListExecutorsResponse, _abc.Awaitable[_executor_pb2.ListExecutorsResponse]]:
-        """Lists the open executors."""
+        """Lists the open executors. Only an admin sees other identities' sandboxes."""
 
     @_abc_1.abstractmethod
     def GetExecutorStats(
@@ -108,5 +116,21 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.CloseExecutorResponse, _abc.Awaitable[_executor_pb2.CloseExecutorResponse]]:
         """Ends an executor with its arrays, containers and primitives. Its users get DEVICE_LOST."""
+
+    @_abc_1.abstractmethod
+    def DrainDevice(
+        self,
+        request: _executor_pb2.DrainDeviceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.DrainDeviceResponse, _abc.Awaitable[_executor_pb2.DrainDeviceResponse]]:
+        """Refuses new streams and openings on a device, waits for its work, and closes its executors."""
+
+    @_abc_1.abstractmethod
+    def ResumeDevice(
+        self,
+        request: _executor_pb2.ResumeDeviceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.ResumeDeviceResponse, _abc.Awaitable[_executor_pb2.ResumeDeviceResponse]]:
+        """Lets a drained device be opened again."""
 
 def add_ExecutorServiceServicer_to_server(servicer: ExecutorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -36,9 +36,14 @@ class LaneRequest(_message.Message):
     ATTACH_FIELD_NUMBER: _builtins.int
     REGION_FIELD_NUMBER: _builtins.int
     VIEWS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     attach: _builtins.bool
     """The connection becomes the lease's QueueService.Attach call, with that call's messages.
     Closing it, in either direction, ends the call at once.
+    """
+    ticket: _builtins.bool
+    """Asks for a token for the Unix user at this end, for gRPC calls on a socket that has a group.
+    It needs no scope, and ends with the server.
     """
     @_builtins.property
     def scope(self) -> _lease_pb2.Scope: ...
@@ -53,12 +58,13 @@ class LaneRequest(_message.Message):
         attach: _builtins.bool = ...,
         region: Global___NewRegion | None = ...,
         views: Global___Views | None = ...,
+        ticket: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "region", b"region", "scope", b"scope", "views", b"views"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "region", b"region", "scope", b"scope", "ticket", b"ticket", "views", b"views"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "region", b"region", "scope", b"scope", "views", b"views"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "kind", b"kind", "region", b"region", "scope", b"scope", "ticket", b"ticket", "views", b"views"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "region", "views"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["attach", "region", "views", "ticket"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -116,7 +122,7 @@ Global___Views: _TypeAlias = Views  # noqa: Y015
 
 @_typing.final
 class LaneResponse(_message.Message):
-    """One reply to a NewRegion or Views request. Each but the last comes with a memfd, in SCM_RIGHTS."""
+    """One reply to any request but attach. Each but the last comes with a memfd, in SCM_RIGHTS."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -124,9 +130,12 @@ class LaneResponse(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     is_last: _builtins.bool
     name: _builtins.str
     """For a view."""
+    ticket: _builtins.str
+    """In the last one."""
     @_builtins.property
     def error(self) -> _error_pb2.Error:
         """Set in the last one, if the request failed."""
@@ -142,10 +151,11 @@ class LaneResponse(_message.Message):
         error: _error_pb2.Error | None = ...,
         name: _builtins.str = ...,
         spec: _array_pb2.ArraySpec | None = ...,
+        ticket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "is_last", b"is_last", "name", b"name", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "is_last", b"is_last", "name", b"name", "spec", b"spec", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___LaneResponse: _TypeAlias = LaneResponse  # noqa: Y015

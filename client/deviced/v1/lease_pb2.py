@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/lease.proto\x12\ndeviced.v1\"=\n\x05Scope\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65xecutor_id\x18\x02 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x04\"\x9e\x01\n\nClientInfo\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\t\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07streams\x18\x07 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x08 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\t \x01(\x04\"H\n\x12\x43reateLeaseRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\"e\n\x13\x43reateLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\x04\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x10\n\x08has_lane\x18\x04 \x01(\x08\"%\n\x11\x43loseLeaseRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\x14\n\x12\x43loseLeaseResponse\";\n\x12ListClientsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x13ListClientsResponse\x12\'\n\x07\x63lients\x18\x01 \x03(\x0b\x32\x16.deviced.v1.ClientInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x12\x45victClientRequest\x12\x11\n\tclient_id\x18\x01 \x01(\x04\"\x15\n\x13\x45victClientResponse2\xcb\x02\n\x0cLeaseService\x12N\n\x0b\x43reateLease\x12\x1e.deviced.v1.CreateLeaseRequest\x1a\x1f.deviced.v1.CreateLeaseResponse\x12K\n\nCloseLease\x12\x1d.deviced.v1.CloseLeaseRequest\x1a\x1e.deviced.v1.CloseLeaseResponse\x12N\n\x0bListClients\x12\x1e.deviced.v1.ListClientsRequest\x1a\x1f.deviced.v1.ListClientsResponse\x12N\n\x0b\x45victClient\x12\x1e.deviced.v1.EvictClientRequest\x1a\x1f.deviced.v1.EvictClientResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/lease.proto\x12\ndeviced.v1\"=\n\x05Scope\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x13\n\x0b\x65xecutor_id\x18\x02 \x01(\x04\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x04\"\xdf\x01\n\nClientInfo\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0c\n\x04peer\x18\x04 \x01(\t\x12\x10\n\x08\x61ttached\x18\x05 \x01(\x08\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07streams\x18\x07 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x08 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\t \x01(\x04\x12\x10\n\x08identity\x18\n \x01(\t\x12\x17\n\x0fqueued_commands\x18\x0b \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x0c \x01(\x01\"Z\n\x12\x43reateLeaseRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x10\n\x08replaces\x18\x04 \x01(\t\"|\n\x13\x43reateLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\x04\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x10\n\x08has_lane\x18\x04 \x01(\x08\x12\x15\n\roffers_ticket\x18\x05 \x01(\x08\"%\n\x11\x43loseLeaseRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\x14\n\x12\x43loseLeaseResponse\";\n\x12ListClientsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x13ListClientsResponse\x12\'\n\x07\x63lients\x18\x01 \x03(\x0b\x32\x16.deviced.v1.ClientInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x12\x45victClientRequest\x12\x11\n\tclient_id\x18\x01 \x01(\x04\"\x15\n\x13\x45victClientResponse2\xcb\x02\n\x0cLeaseService\x12N\n\x0b\x43reateLease\x12\x1e.deviced.v1.CreateLeaseRequest\x1a\x1f.deviced.v1.CreateLeaseResponse\x12K\n\nCloseLease\x12\x1d.deviced.v1.CloseLeaseRequest\x1a\x1e.deviced.v1.CloseLeaseResponse\x12N\n\x0bListClients\x12\x1e.deviced.v1.ListClientsRequest\x1a\x1f.deviced.v1.ListClientsResponse\x12N\n\x0b\x45victClient\x12\x1e.deviced.v1.EvictClientRequest\x1a\x1f.deviced.v1.EvictClientResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,23 +34,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCOPE']._serialized_start=38
   _globals['_SCOPE']._serialized_end=99
   _globals['_CLIENTINFO']._serialized_start=102
-  _globals['_CLIENTINFO']._serialized_end=260
-  _globals['_CREATELEASEREQUEST']._serialized_start=262
-  _globals['_CREATELEASEREQUEST']._serialized_end=334
-  _globals['_CREATELEASERESPONSE']._serialized_start=336
-  _globals['_CREATELEASERESPONSE']._serialized_end=437
-  _globals['_CLOSELEASEREQUEST']._serialized_start=439
-  _globals['_CLOSELEASEREQUEST']._serialized_end=476
-  _globals['_CLOSELEASERESPONSE']._serialized_start=478
-  _globals['_CLOSELEASERESPONSE']._serialized_end=498
-  _globals['_LISTCLIENTSREQUEST']._serialized_start=500
-  _globals['_LISTCLIENTSREQUEST']._serialized_end=559
-  _globals['_LISTCLIENTSRESPONSE']._serialized_start=561
-  _globals['_LISTCLIENTSRESPONSE']._serialized_end=648
-  _globals['_EVICTCLIENTREQUEST']._serialized_start=650
-  _globals['_EVICTCLIENTREQUEST']._serialized_end=689
-  _globals['_EVICTCLIENTRESPONSE']._serialized_start=691
-  _globals['_EVICTCLIENTRESPONSE']._serialized_end=712
-  _globals['_LEASESERVICE']._serialized_start=715
-  _globals['_LEASESERVICE']._serialized_end=1046
+  _globals['_CLIENTINFO']._serialized_end=325
+  _globals['_CREATELEASEREQUEST']._serialized_start=327
+  _globals['_CREATELEASEREQUEST']._serialized_end=417
+  _globals['_CREATELEASERESPONSE']._serialized_start=419
+  _globals['_CREATELEASERESPONSE']._serialized_end=543
+  _globals['_CLOSELEASEREQUEST']._serialized_start=545
+  _globals['_CLOSELEASEREQUEST']._serialized_end=582
+  _globals['_CLOSELEASERESPONSE']._serialized_start=584
+  _globals['_CLOSELEASERESPONSE']._serialized_end=604
+  _globals['_LISTCLIENTSREQUEST']._serialized_start=606
+  _globals['_LISTCLIENTSREQUEST']._serialized_end=665
+  _globals['_LISTCLIENTSRESPONSE']._serialized_start=667
+  _globals['_LISTCLIENTSRESPONSE']._serialized_end=754
+  _globals['_EVICTCLIENTREQUEST']._serialized_start=756
+  _globals['_EVICTCLIENTREQUEST']._serialized_end=795
+  _globals['_EVICTCLIENTRESPONSE']._serialized_start=797
+  _globals['_EVICTCLIENTRESPONSE']._serialized_end=818
+  _globals['_LEASESERVICE']._serialized_start=821
+  _globals['_LEASESERVICE']._serialized_end=1152
 # @@protoc_insertion_point(module_scope)

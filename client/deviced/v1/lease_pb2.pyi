@@ -60,6 +60,9 @@ class ClientInfo(_message.Message):
     STREAMS_FIELD_NUMBER: _builtins.int
     ARRAYS_FIELD_NUMBER: _builtins.int
     ARRAY_BYTES_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    QUEUED_COMMANDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Public, unlike the lease's id."""
     name: _builtins.str
@@ -74,6 +77,10 @@ class ClientInfo(_message.Message):
     """What it holds, over all executors."""
     arrays: _builtins.int
     array_bytes: _builtins.int
+    identity: _builtins.str
+    queued_commands: _builtins.int
+    busy_seconds: _builtins.float
+    """The time that executors have spent on its commands."""
     def __init__(
         self,
         *,
@@ -86,8 +93,11 @@ class ClientInfo(_message.Message):
         streams: _builtins.int = ...,
         arrays: _builtins.int = ...,
         array_bytes: _builtins.int = ...,
+        identity: _builtins.str = ...,
+        queued_commands: _builtins.int = ...,
+        busy_seconds: _builtins.float = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "array_bytes", b"array_bytes", "arrays", b"arrays", "attached", b"attached", "id", b"id", "name", b"name", "peer", b"peer", "pid", b"pid", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "array_bytes", b"array_bytes", "arrays", b"arrays", "attached", b"attached", "busy_seconds", b"busy_seconds", "id", b"id", "identity", b"identity", "name", b"name", "peer", b"peer", "pid", b"pid", "queued_commands", b"queued_commands", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___ClientInfo: _TypeAlias = ClientInfo  # noqa: Y015
@@ -101,20 +111,24 @@ class CreateLeaseRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Shown by ListClients."""
     pid: _builtins.int
     """Shown by ListClients."""
     timeout_seconds: _builtins.float
     """How long the lease outlasts its last use. 0 means 60."""
+    replaces: _builtins.str
+    """The id of the lease that this one is to follow. If that was evicted, this is refused."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         pid: _builtins.int = ...,
         timeout_seconds: _builtins.float = ...,
+        replaces: _builtins.str = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pid", b"pid", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pid", b"pid", "replaces", b"replaces", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___CreateLeaseRequest: _TypeAlias = CreateLeaseRequest  # noqa: Y015
@@ -129,13 +143,16 @@ class CreateLeaseResponse(_message.Message):
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     HAS_LANE_FIELD_NUMBER: _builtins.int
+    OFFERS_TICKET_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
-    """A secret: whoever knows it can use the lease."""
+    """A secret: whoever knows it can use the lease on the lane, or as the same identity."""
     client_id: _builtins.int
     """The id under which ListClients shows this lease."""
     timeout_seconds: _builtins.float
     has_lane: _builtins.bool
     """Whether this lease may use the same-host lane, whose path is the gRPC socket's plus ".lane"."""
+    offers_ticket: _builtins.bool
+    """The caller was taken for a socket's whole group. A ticket from the lane would tell it apart."""
     def __init__(
         self,
         *,
@@ -143,8 +160,9 @@ class CreateLeaseResponse(_message.Message):
         client_id: _builtins.int = ...,
         timeout_seconds: _builtins.float = ...,
         has_lane: _builtins.bool = ...,
+        offers_ticket: _builtins.bool = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "has_lane", b"has_lane", "lease_id", b"lease_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "has_lane", b"has_lane", "lease_id", b"lease_id", "offers_ticket", b"offers_ticket", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___CreateLeaseResponse: _TypeAlias = CreateLeaseResponse  # noqa: Y015

@@ -93,7 +93,7 @@ class LeaseServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def EvictClient(self, request, context):
-        """Ends another client's lease.
+        """Ends another client's lease. The error that it gets has the metadata "final".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

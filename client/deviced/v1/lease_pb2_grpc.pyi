@@ -46,7 +46,7 @@ class LeaseServiceStub:
     ListClients: _grpc.UnaryUnaryMultiCallable[_lease_pb2.ListClientsRequest, _lease_pb2.ListClientsResponse]
     """Lists the holders of leases, oldest first."""
     EvictClient: _grpc.UnaryUnaryMultiCallable[_lease_pb2.EvictClientRequest, _lease_pb2.EvictClientResponse]
-    """Ends another client's lease."""
+    """Ends another client's lease. The error that it gets has the metadata "final"."""
 
 @_typing.type_check_only
 class LeaseServiceAsyncStub(LeaseServiceStub):
@@ -66,7 +66,7 @@ class LeaseServiceAsyncStub(LeaseServiceStub):
     ListClients: _aio.UnaryUnaryMultiCallable[_lease_pb2.ListClientsRequest, _lease_pb2.ListClientsResponse]  # type: ignore[assignment]
     """Lists the holders of leases, oldest first."""
     EvictClient: _aio.UnaryUnaryMultiCallable[_lease_pb2.EvictClientRequest, _lease_pb2.EvictClientResponse]  # type: ignore[assignment]
-    """Ends another client's lease."""
+    """Ends another client's lease. The error that it gets has the metadata "final"."""
 
 class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
     """A lease owns one client's streams, events, arrays and held primitives. The client names each by a
@@ -107,6 +107,6 @@ class LeaseServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _lease_pb2.EvictClientRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lease_pb2.EvictClientResponse, _abc.Awaitable[_lease_pb2.EvictClientResponse]]:
-        """Ends another client's lease."""
+        """Ends another client's lease. The error that it gets has the metadata "final"."""
 
 def add_LeaseServiceServicer_to_server(servicer: LeaseServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -699,8 +699,17 @@ class AttachRequest(_message.Message):
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
+    RESUMABLE_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """Read from the first message only."""
+    resumable: _builtins.bool
+    """In the first message: the lease's notices are numbered, and kept from one such call to the next.
+    This call ends any earlier one, gets the responses after `received`, and may repeat batches,
+    which are skipped. So after a dropped connection each batch counts once, and no notice is lost.
+    """
+    received: _builtins.int
+    """The number of the last response that the client has, if it is resumable."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]: ...
     def __init__(
@@ -708,8 +717,10 @@ class AttachRequest(_message.Message):
         *,
         lease_id: _builtins.str = ...,
         batches: _abc.Iterable[Global___Batch] | None = ...,
+        resumable: _builtins.bool = ...,
+        received: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "lease_id", b"lease_id", "received", b"received", "resumable", b"resumable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
@@ -721,14 +732,22 @@ class AttachResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NOTICES_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """On a resumable call: from 1 over the lease's life, but 0 for the response that confirms a call."""
+    accepted: _builtins.int
+    """On a resumable call: the last batch that need never be sent again."""
     @_builtins.property
     def notices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Notice]: ...
     def __init__(
         self,
         *,
         notices: _abc.Iterable[Global___Notice] | None = ...,
+        number: _builtins.int = ...,
+        accepted: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "notices", b"notices", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015

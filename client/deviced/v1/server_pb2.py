@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x65viced/v1/server.proto\x12\ndeviced.v1\"\x16\n\x14GetServerInfoRequest\"\xce\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x11\n\ttask_name\x18\x03 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x04 \x01(\x01\x12=\n\x06limits\x18\x05 \x03(\x0b\x32-.deviced.v1.GetServerInfoResponse.LimitsEntry\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\x65\n\rServerService\x12T\n\rGetServerInfo\x12 .deviced.v1.GetServerInfoRequest\x1a!.deviced.v1.GetServerInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x65viced/v1/server.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/lease.proto\"\x16\n\x14GetServerInfoRequest\"\x86\x02\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x11\n\ttask_name\x18\x03 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x04 \x01(\x01\x12=\n\x06limits\x18\x05 \x03(\x0b\x32-.deviced.v1.GetServerInfoResponse.LimitsEntry\x12\x11\n\taddresses\x18\x06 \x03(\t\x12\n\n\x02\x63\x61\x18\x07 \x01(\t\x12\x17\n\x0fmetrics_address\x18\x08 \x01(\t\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"n\n\x04Span\x12\x11\n\tclient_id\x18\x01 \x01(\x04\x12\x0e\n\x06stream\x18\x02 \x01(\x04\x12\x13\n\x0bstream_name\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x10\n\x08start_ns\x18\x05 \x01(\x04\x12\x0e\n\x06\x65nd_ns\x18\x06 \x01(\x04\"(\n\x15RecordTimelineRequest\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\x83\x01\n\x16RecordTimelineResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x1f\n\x05spans\x18\x02 \x03(\x0b\x32\x10.deviced.v1.Span\x12\'\n\x07\x63lients\x18\x03 \x03(\x0b\x32\x16.deviced.v1.ClientInfo\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x04\x32\xc0\x01\n\rServerService\x12T\n\rGetServerInfo\x12 .deviced.v1.GetServerInfoRequest\x1a!.deviced.v1.GetServerInfoResponse\x12Y\n\x0eRecordTimeline\x12!.deviced.v1.RecordTimelineRequest\x1a\".deviced.v1.RecordTimelineResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +34,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._loaded_options = None
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=39
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=61
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=64
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=270
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=225
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=270
-  _globals['_SERVERSERVICE']._serialized_start=272
-  _globals['_SERVERSERVICE']._serialized_end=373
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=63
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=85
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=88
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=350
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=305
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=350
+  _globals['_SPAN']._serialized_start=352
+  _globals['_SPAN']._serialized_end=462
+  _globals['_RECORDTIMELINEREQUEST']._serialized_start=464
+  _globals['_RECORDTIMELINEREQUEST']._serialized_end=504
+  _globals['_RECORDTIMELINERESPONSE']._serialized_start=507
+  _globals['_RECORDTIMELINERESPONSE']._serialized_end=638
+  _globals['_SERVERSERVICE']._serialized_start=641
+  _globals['_SERVERSERVICE']._serialized_end=833
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from deviced.v1 import lease_pb2 as _lease_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -58,14 +59,27 @@ class GetServerInfoResponse(_message.Message):
     TASK_NAME_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    CA_FIELD_NUMBER: _builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     pid: _builtins.int
     task_name: _builtins.str
     """The prefix of every device's name, such as "/job:localhost/replica:0/task:0"."""
     uptime_seconds: _builtins.float
+    ca: _builtins.str
+    """What a client beyond loopback needs in DEVICED_CA: "sha256:..." for a certificate that the server
+    made, "none" for plaintext, or else nothing that the server knows.
+    """
+    metrics_address: _builtins.str
+    """Where it serves Prometheus metrics, if it does."""
     @_builtins.property
     def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Each limit on requests by name, such as "max_batch_commands"."""
+
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where it listens, as bound."""
 
     def __init__(
         self,
@@ -75,8 +89,97 @@ class GetServerInfoResponse(_message.Message):
         task_name: _builtins.str = ...,
         uptime_seconds: _builtins.float = ...,
         limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        ca: _builtins.str = ...,
+        metrics_address: _builtins.str = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "pid", b"pid", "task_name", b"task_name", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ca", b"ca", "limits", b"limits", "metrics_address", b"metrics_address", "pid", b"pid", "task_name", b"task_name", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___GetServerInfoResponse: _TypeAlias = GetServerInfoResponse  # noqa: Y015
+
+@_typing.final
+class Span(_message.Message):
+    """One command's time on a device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    STREAM_NAME_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    START_NS_FIELD_NUMBER: _builtins.int
+    END_NS_FIELD_NUMBER: _builtins.int
+    client_id: _builtins.int
+    stream: _builtins.int
+    stream_name: _builtins.str
+    """Set in the first of each stream's spans in a response."""
+    name: _builtins.str
+    """Such as "matmul" or "upload"."""
+    start_ns: _builtins.int
+    """On the monotonic clock of the server's machine."""
+    end_ns: _builtins.int
+    def __init__(
+        self,
+        *,
+        client_id: _builtins.int = ...,
+        stream: _builtins.int = ...,
+        stream_name: _builtins.str = ...,
+        name: _builtins.str = ...,
+        start_ns: _builtins.int = ...,
+        end_ns: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_id", b"client_id", "end_ns", b"end_ns", "name", b"name", "start_ns", b"start_ns", "stream", b"stream", "stream_name", b"stream_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
+
+@_typing.final
+class RecordTimelineRequest(_message.Message):
+    """The request of RecordTimeline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___RecordTimelineRequest: _TypeAlias = RecordTimelineRequest  # noqa: Y015
+
+@_typing.final
+class RecordTimelineResponse(_message.Message):
+    """One executor's spans, since its last response."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    CLIENTS_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    dropped: _builtins.int
+    """The spans that were left out, because the caller read too slowly."""
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    @_builtins.property
+    def clients(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.ClientInfo]:
+        """The clients of those spans that are still there."""
+
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
+        clients: _abc.Iterable[_lease_pb2.ClientInfo] | None = ...,
+        dropped: _builtins.int = ...,
+    ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "device", b"device", "dropped", b"dropped", "spans", b"spans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___RecordTimelineResponse: _TypeAlias = RecordTimelineResponse  # noqa: Y015

@@ -40,6 +40,11 @@ class ServerServiceStub(object):
                 request_serializer=deviced_dot_v1_dot_server__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=deviced_dot_v1_dot_server__pb2.GetServerInfoResponse.FromString,
                 _registered_method=True)
+        self.RecordTimeline = channel.unary_stream(
+                '/deviced.v1.ServerService/RecordTimeline',
+                request_serializer=deviced_dot_v1_dot_server__pb2.RecordTimelineRequest.SerializeToString,
+                response_deserializer=deviced_dot_v1_dot_server__pb2.RecordTimelineResponse.FromString,
+                _registered_method=True)
 
 
 class ServerServiceServicer(object):
@@ -53,6 +58,13 @@ class ServerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RecordTimeline(self, request, context):
+        """Sends what streams run, as it ends, for some seconds. Only an admin sees other identities' work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ServerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_ServerServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=deviced_dot_v1_dot_server__pb2.GetServerInfoRequest.FromString,
                     response_serializer=deviced_dot_v1_dot_server__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'RecordTimeline': grpc.unary_stream_rpc_method_handler(
+                    servicer.RecordTimeline,
+                    request_deserializer=deviced_dot_v1_dot_server__pb2.RecordTimelineRequest.FromString,
+                    response_serializer=deviced_dot_v1_dot_server__pb2.RecordTimelineResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class ServerService(object):
             '/deviced.v1.ServerService/GetServerInfo',
             deviced_dot_v1_dot_server__pb2.GetServerInfoRequest.SerializeToString,
             deviced_dot_v1_dot_server__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordTimeline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/deviced.v1.ServerService/RecordTimeline',
+            deviced_dot_v1_dot_server__pb2.RecordTimelineRequest.SerializeToString,
+            deviced_dot_v1_dot_server__pb2.RecordTimelineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class ServerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ServerServiceAsyncStub: ...
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_server_pb2.GetServerInfoRequest, _server_pb2.GetServerInfoResponse]
     """Returns the server's version, identity and limits."""
+    RecordTimeline: _grpc.UnaryStreamMultiCallable[_server_pb2.RecordTimelineRequest, _server_pb2.RecordTimelineResponse]
+    """Sends what streams run, as it ends, for some seconds. Only an admin sees other identities' work."""
 
 @_typing.type_check_only
 class ServerServiceAsyncStub(ServerServiceStub):
@@ -43,6 +45,8 @@ class ServerServiceAsyncStub(ServerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_server_pb2.GetServerInfoRequest, _server_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Returns the server's version, identity and limits."""
+    RecordTimeline: _aio.UnaryStreamMultiCallable[_server_pb2.RecordTimelineRequest, _server_pb2.RecordTimelineResponse]  # type: ignore[assignment]
+    """Sends what streams run, as it ends, for some seconds. Only an admin sees other identities' work."""
 
 class ServerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Facts about the server itself."""
@@ -54,5 +58,13 @@ class ServerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_server_pb2.GetServerInfoResponse, _abc.Awaitable[_server_pb2.GetServerInfoResponse]]:
         """Returns the server's version, identity and limits."""
+
+    @_abc_1.abstractmethod
+    def RecordTimeline(
+        self,
+        request: _server_pb2.RecordTimelineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_server_pb2.RecordTimelineResponse], _abc.AsyncIterator[_server_pb2.RecordTimelineResponse]]:
+        """Sends what streams run, as it ends, for some seconds. Only an admin sees other identities' work."""
 
 def add_ServerServiceServicer_to_server(servicer: ServerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -30,6 +30,7 @@ class Kernel:
     scratch_bytes: int = 0
     # Running it takes less time than handing it to another thread would.
     is_tiny: bool = False
+    name: str = "upload"  # For timelines. A primitive gives its kernel its own.
 
     @functools.cached_property
     def bytes_needed(self) -> int:

@@ -34,6 +34,7 @@ _TYPES = {
 _ADVICE = {
     "map": "export it with options={'zipmap': False} in skl2onnx, or zipmap=False in onnxmltools",
     "string": "train it on integer labels (LabelEncoder), and tokenise text before it",
+    "optional": "export it with that one always given, or left out",
     "seq": "export it to take and return tensors, as with torch.stack",
 }
 _REFUSALS: tuple[type[Exception], ...] = (
@@ -94,13 +95,15 @@ class Session:
                 "NO_PROVIDER",
             )
         self._provider = provider
-        self.inputs = [_described("input", each) for each in self._session.get_inputs()]
-        self.outputs = [_described("output", each) for each in self._session.get_outputs()]
+        with _explained("the model's names are no text", "BAD_MODEL"):
+            outputs = {each.name: each for each in self._session.get_outputs()}.values()
+            self.inputs = [_described("input", each) for each in self._session.get_inputs()]
+            self.outputs = [_described("output", each) for each in outputs]
         limits.check_count(
             "inputs or outputs", max(len(self.inputs), len(self.outputs)), limits.MAX_OPERANDS
         )
         self._input_types = [_type_of(each)[1] for each in self._session.get_inputs()]
-        self._output_types = [_type_of(each)[0] for each in self._session.get_outputs()]
+        self._output_types = [_type_of(each)[0] for each in outputs]
 
     def new_run(self) -> Any:
         """Any thread can stop the run by setting the result's `terminate`."""
@@ -111,7 +114,7 @@ class Session:
     def run(self, options: Any, inputs: Sequence[tuple[Spec, Data]]) -> list[tuple[Spec, Any]]:
         """Reads the inputs in place. The outputs are in ONNX Runtime's memory, for `copy`."""
         provider, binding = self._provider, self._session.io_binding()
-        with _explained("the model refused its inputs", "MODEL_FAILED"), provider.running():
+        with _explained("the model failed", "MODEL_FAILED"), provider.running():
             for info, kind, (spec, data) in zip(
                 self.inputs, self._input_types, inputs, strict=True
             ):

@@ -1,9 +1,9 @@
-"""One executor's named resources, which outlive the leases that put them there."""
+"""One identity's named resources on one executor, which outlive its leases."""
 
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from deviced.common import limits
@@ -32,7 +32,8 @@ _Key = tuple[str, str]  # A container's name, and a resource's.
 class Containers:
     def __init__(self, default_name: str) -> None:
         self.by_name: dict[str, dict[str, Resource]] = {}
-        self._default_name = default_name
+        self.shared_with: dict[str, list[str]] = {}
+        self.default_name = default_name
         self._entries = 0  # Containers count too, as they outlive their last resource.
         self._creations: SingleFlight[_Key, None] = SingleFlight()
         self._awaited: dict[_Key, asyncio.Event] = {}
@@ -48,7 +49,7 @@ class Containers:
         entries = self._entries + len(resources) - len(taken) + (container not in self.by_name)
         if entries > limits.MAX_RESOURCES:
             raise ResourceExhausted(
-                f"an executor holds at most {limits.MAX_RESOURCES:,} containers and resources",
+                f"an identity has at most {limits.MAX_RESOURCES:,} containers and resources here",
                 "OVER_LIMIT",
             )
         self._entries = entries
@@ -93,6 +94,16 @@ class Containers:
         del self.by_name[self._checked(container)][name]
         self._entries -= 1
 
+    def share(self, container: str, identities: Collection[str]) -> None:
+        limits.check_name("the identities' names together", " ".join(identities))
+        self.put(container, {}, replace=False)
+        self.shared_with[self._checked(container)] = sorted(set(identities))
+
+    def is_shared(self, container: str, reader: str) -> bool:
+        return not {reader, "*"}.isdisjoint(
+            self.shared_with.get(container or self.default_name, ())
+        )
+
     def resources(self, container: str) -> Mapping[str, Resource]:
         return self.by_name.get(self._checked(container), {})
 
@@ -107,7 +118,8 @@ class Containers:
 
     def clear(self, containers: Iterable[str]) -> None:
         """Takes names literally. With none, it drops the default container."""
-        for container in self.by_name.keys() & (set(containers) or {self._default_name}):
+        for container in self.by_name.keys() & (set(containers) or {self.default_name}):
+            self.shared_with.pop(container, None)
             self._entries -= 1 + len(self.by_name.pop(container))
 
     def lose(self, loss: error_pb2.Error) -> None:
@@ -126,16 +138,20 @@ class Containers:
     def _checked(self, container: str, *names: str) -> str:
         """Checks the names, and returns the one that `container` stands for."""
         self._check_alive()
-        limits.check_name("a container's name", container)
-        if container and not _CONTAINER_NAME.fullmatch(container):
-            raise InvalidArgument(
-                f"{container!r} is not a container name: use letters, digits and '_./-', "
-                "and start with neither '/' nor '-'",
-                "BAD_NAME",
-            )
-        for name in names:
-            limits.check_name("a resource's name", name)
-            if not name or name.startswith("_"):
-                message = f"{name!r} is not a resource name: it is empty or starts with '_'"
-                raise InvalidArgument(message, "BAD_NAME")
-        return container or self._default_name
+        check_names(container, *names)
+        return container or self.default_name
+
+
+def check_names(container: str, *names: str) -> None:
+    limits.check_name("a container's name", container)
+    if container and not _CONTAINER_NAME.fullmatch(container):
+        raise InvalidArgument(
+            f"{container!r} is not a container name: use letters, digits and '_./-', "
+            "and start with neither '/' nor '-'",
+            "BAD_NAME",
+        )
+    for name in names:
+        limits.check_name("a resource's name", name)
+        if not name or name.startswith("_"):
+            message = f"{name!r} is not a resource name: it is empty or starts with '_'"
+            raise InvalidArgument(message, "BAD_NAME")

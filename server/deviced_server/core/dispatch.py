@@ -4,6 +4,8 @@ The commands themselves are never read here: that is the executor's work, on ano
 """
 
 import asyncio
+import itertools
+import time
 from collections.abc import Awaitable
 from functools import partial
 
@@ -26,6 +28,8 @@ from deviced_server.executor.frames import ATTACHED_BATCH, CONFIRMED_BATCH
 from deviced_server.executor.link import Pin
 from deviced_server.executor.link_pb2 import Reply
 from deviced_server.executor.replies import OnReply, PendingReply
+
+_BUILDS_AT_ONCE = 16
 
 
 class Dispatcher:
@@ -53,6 +57,8 @@ class Dispatcher:
 
         The caller holds `lease.submitting`.
         """
+        if mailbox.is_resumable and 0 < batch.sequence <= lease.sequence:
+            return
         if not lease.backlog.has_room.is_set():
             await lease.backlog.has_room.wait()
         _check_sequence(lease, batch)
@@ -80,6 +86,7 @@ class Dispatcher:
                 limits.check_count("primitives", len(batch.primitives), limits.MAX_BATCH_COMMANDS)
                 limits.check_count("frees", len(batch.frees), limits.MAX_BATCH_FREES)
             tenancy = lease.tenancy(self._runtime.executor(batch.executor_id))
+            tenancy.executor.last_worked = time.monotonic()
             if not tenancy.executor.link.writable.is_set():
                 await tenancy.executor.link.writable.wait()
             # The list keeps each primitive alive until the batch is sent, evicted or not.
@@ -106,22 +113,25 @@ class Dispatcher:
                 return tenancy.primitives[handle].pin
             message = f"this lease holds no primitive {handle} on this executor"
             return tenancy.executor.pin_failure(NotFound(message, "UNKNOWN_HANDLE"))
-        cached = self._runtime.primitives.find(tenancy.executor, reference.primitive_descriptor)
+        cached = self._runtime.primitives.find(tenancy.compartment, reference.primitive_descriptor)
         return None if cached is None else cached.pin
 
     async def _build_missing(self, tenancy: Tenancy, batch: Batch, pins: list[Pin | None]) -> None:
         """A failed build fails only the commands that run it."""
-        executor = tenancy.executor
+        executor, cache = tenancy.executor, self._runtime.primitives
 
         async def build(index: int, descriptor: PrimitiveDescriptor) -> None:
             try:
-                primitive, _ = await self._runtime.primitives.get_or_create(executor, descriptor)
+                primitive, _ = await cache.get_or_create(tenancy.compartment, descriptor)
                 pins[index] = primitive.pin
             except Error as error:
                 pins[index] = executor.pin_failure(error)
 
         missing = (index for index, pin in enumerate(pins) if pin is None)
-        await asyncio.gather(*(build(i, batch.primitives[i].primitive_descriptor) for i in missing))
+        while some := list(itertools.islice(missing, _BUILDS_AT_ONCE)):
+            await asyncio.gather(
+                *(build(i, batch.primitives[i].primitive_descriptor) for i in some)
+            )
 
     def _send_with_copy(
         self, tenancy: Tenancy, batch: Batch, pins: list[int], kind: int, on_reply: OnReply

@@ -1,22 +1,21 @@
 """An open executor, as the server sees it."""
 
-import contextlib
 import io
 import time
 
-from deviced.common.errors import Error
-from deviced.common.model import OnnxModel
-from deviced.v1 import device_pb2, executor_pb2, primitive_pb2
+from deviced.common.errors import Error, NotFound, PermissionDenied, Unauthenticated
+from deviced.v1 import device_pb2, executor_pb2
+from deviced_server.core.compartment import Compartment
 from deviced_server.core.containers import Containers, PinnedArray
-from deviced_server.core.model_store import ModelStore, path_in
-from deviced_server.core.primitive_cache import Primitive
+from deviced_server.core.identity import Identity
+from deviced_server.core.model_store import ModelStore
 from deviced_server.executor import link_pb2
 from deviced_server.executor.link import Link, Pin
 
 
-def key_of(device: device_pb2.Device, sandbox: bool) -> str:
+def key_of(device: device_pb2.Device, sandbox_of: Identity | None) -> str:
     """Names an executor in the cache, and in its messages."""
-    return f"{device.name} as a sandbox" if sandbox else device.name
+    return f"{device.name} as a sandbox for {sandbox_of.name}" if sandbox_of else device.name
 
 
 class Executor:
@@ -26,44 +25,54 @@ class Executor:
         device: device_pb2.Device,
         link: Link,
         job: str,
-        sandbox: bool,
+        sandbox_of: Identity | None,
         models: ModelStore,
     ) -> None:
         self.id = number
         self.device = device
         self.link = link
         self.models = models
-        self.containers = Containers(default_name=job)
-        self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device, sandbox=sandbox)
-        self.key = key_of(device, sandbox)
+        self.sandbox_of = sandbox_of
+        self.compartments: dict[Identity, Compartment] = {}
+        self.info = executor_pb2.Executor(id=number, pid=link.pid, device=device)
+        if sandbox_of:
+            self.info.sandbox, self.info.identity = True, sandbox_of.name
+        self.key = key_of(device, sandbox_of)
         self.builds = 0  # Under way.
-        self.last_wanted = time.monotonic()
+        self.last_wanted = self.last_worked = time.monotonic()
+        self._job = job
 
-    async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
-        pin = self.link.new_pin()
-        build = link_pb2.Build(pin=pin.number, primitive_descriptor=descriptor.SerializeToString())
-        with contextlib.ExitStack() as until_built:
-            if descriptor.HasField("model"):
-                model = OnnxModel.from_proto(descriptor.model)
-                folder, build.is_new = until_built.enter_context(self.models.loading(model))
-                build.model_file = bytes(path_in(folder, descriptor.model.files[0], model))
-            self.builds += 1
-            try:
-                built = (await self.link.ask(link_pb2.Call(build=build))).built
-            finally:
-                self.builds -= 1
-        self.link.check_alive()  # Or the cache would keep an entry of a dead executor.
-        # The server holds the descriptor twice: here, and as the cache's key.
-        info = primitive_pb2.Primitive(
-            executor_id=self.id,
-            primitive_descriptor=descriptor,
-            outputs=built.outputs,
-            parameters=built.parameters,
-            model_inputs=built.model_inputs,
-            model_outputs=built.model_outputs,
-            size_bytes=built.size_bytes + 2 * len(build.primitive_descriptor),
+    def is_seen_by(self, identity: Identity) -> bool:
+        return self.sandbox_of in (None, identity) or identity.is_admin
+
+    def compartment(self, identity: Identity) -> Compartment:
+        if identity not in self.compartments:
+            self.link.check_alive()
+            if identity.is_revoked:
+                raise Unauthenticated("the token was revoked")
+            if self.sandbox_of not in (None, identity):
+                raise PermissionDenied("that sandbox is another identity's", "NOT_YOURS")
+            self.compartments[identity] = Compartment(self, identity, self._job)
+        return self.compartments[identity]
+
+    def readable(self, reader: Identity, container: str) -> tuple[Containers, str]:
+        """Returns the containers among which "name" or "owner:name" is, and the name there."""
+        owner, _, name = container.rpartition(":")
+        if owner in ("", reader.name):
+            return self.compartment(reader).containers, name
+        for identity, compartment in self.compartments.items():
+            if identity.name == owner and compartment.containers.is_shared(name, reader.name):
+                return compartment.containers, name
+        # The same whether it is absent or private.
+        raise NotFound(
+            f"no container {container!r} is shared with {reader.name}", "UNKNOWN_RESOURCE"
         )
-        return Primitive(info, pin, built.from_disk)
+
+    def writable(self, writer: Identity, container: str) -> tuple[Containers, str]:
+        owner, _, name = container.rpartition(":")
+        if owner not in ("", writer.name):
+            raise PermissionDenied(f"only {owner!r} can change {container!r}", "NOT_YOURS")
+        return self.compartment(writer).containers, name
 
     def pin_failure(self, error: Error) -> Pin:
         """Returns a stand-in for a primitive, which fails the commands that run it."""

@@ -4,8 +4,16 @@ import itertools
 from collections.abc import Iterator
 
 from deviced.common import limits
-from deviced.common.errors import InvalidArgument, LeaseExpired, ResourceExhausted, Unavailable
-from deviced.v1 import lease_pb2
+from deviced.common.errors import (
+    Error,
+    InvalidArgument,
+    LeaseExpired,
+    ResourceExhausted,
+    Unavailable,
+)
+from deviced.v1 import error_pb2, lease_pb2
+from deviced_server import logs
+from deviced_server.core.identity import Identity, caller
 from deviced_server.core.lease import Lease
 
 _DEFAULT_SECONDS = 60.0
@@ -16,36 +24,55 @@ class Leases:
         self.is_draining = False
         self.by_client_id: dict[int, Lease] = {}
         self._by_id: dict[str, Lease] = {}
+        self._ended_for_good: dict[str, error_pb2.Error] = {}
         self._client_ids = itertools.count(1)
 
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._by_id.values()))
 
-    def create(self, name: str, pid: int, peer: str, timeout: float) -> Lease:
-        limits.check_name("a client's name", name)
-        if not 0 <= timeout <= limits.MAX_LEASE_SECONDS:
-            raise InvalidArgument(
-                f"a lease's timeout is up to {limits.MAX_LEASE_SECONDS:,} seconds, not {timeout:g}",
-                "BAD_TIMEOUT",
-            )
+    def create(self, identity: Identity, wanted: lease_pb2.CreateLeaseRequest, peer: str) -> Lease:
+        limits.check_name("a client's name", wanted.name)
+        limits.check_seconds("a lease's timeout", wanted.timeout_seconds, limits.MAX_LEASE_SECONDS)
+        identity.check("lease_seconds", wanted.timeout_seconds)
+        identity.check("leases", identity.leases + 1)
+        if wanted.replaces in self._ended_for_good:
+            raise Error.from_proto(self._ended_for_good[wanted.replaces])
+        if (earlier := self._by_id.get(wanted.replaces)) and earlier.identity is identity:
+            earlier.end("its client has replaced it")
         if self.is_draining:
             raise Unavailable("the server is stopping, and takes no new clients", "DRAINING")
         if len(self._by_id) >= limits.MAX_LEASES:
             raise ResourceExhausted(f"the server has {len(self._by_id):,} leases", "OVER_LIMIT")
-        client = lease_pb2.ClientInfo(id=next(self._client_ids), name=name, pid=pid, peer=peer)
-        lease = Lease(client, timeout or _DEFAULT_SECONDS, self._forget)
+        client = lease_pb2.ClientInfo(
+            id=next(self._client_ids),
+            name=wanted.name,
+            pid=wanted.pid,
+            peer=peer,
+            identity=identity.name,
+        )
+        usual = min(_DEFAULT_SECONDS, identity.info.quotas.lease_seconds or _DEFAULT_SECONDS)
+        lease = Lease(identity, client, wanted.timeout_seconds or usual, self._forget)
         self._by_id[lease.id] = self.by_client_id[client.id] = lease
+        identity.leases += 1
+        logs.debug("lease created", **lease.in_logs)
         return lease
 
     def get(self, lease_id: str) -> Lease:
-        if lease_id in self._by_id:
-            return self._by_id[lease_id]
+        """On the lane there is no caller, and the id is all the proof."""
+        if (lease := self._by_id.get(lease_id)) and caller.get(lease.identity) is lease.identity:
+            return lease
         if not lease_id:
             raise InvalidArgument("this call needs a lease_id from CreateLease", "NO_LEASE")
+        if lease_id in self._ended_for_good:
+            raise Error.from_proto(self._ended_for_good[lease_id])
         raise LeaseExpired(
-            "the lease is unknown: it was closed, timed out, or came from an earlier server; "
-            "connect again"
+            "the lease is unknown: it was closed, timed out, or came from an earlier server"
         )
 
     def _forget(self, lease: Lease) -> None:
         del self._by_id[lease.id], self.by_client_id[lease.client.id]
+        lease.identity.leases -= 1
+        if lease.ending is not None and "final" in lease.ending.metadata:
+            self._ended_for_good[lease.id] = lease.ending
+            if len(self._ended_for_good) > limits.MAX_LEASES:
+                del self._ended_for_good[next(iter(self._ended_for_good))]

@@ -5,18 +5,25 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from deviced.common import limits
+from deviced.common.errors import LeaseExpired
 from deviced.v1.queue_pb2 import Answer, AttachResponse, Notice
 from deviced_server.core.backlog import Backlog
 from deviced_server.executor.link_pb2 import Reply
 
 # With one more notice, this stays under the 4 MiB that gRPC clients take by default.
 _RESPONSE_BYTES = 2 * limits.MIB
+_MOST_KEPT = 65_536
 
 
 class Mailbox:
     """A notice counts against the backlog from its promise until it has been sent."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: Backlog, is_resumable: bool) -> None:
+        self.is_resumable = is_resumable
+        self.accepted = 0  # The last batch, of which a resumable client is told.
+        self._unconfirmed: deque[bytes] = deque()  # Responses that it may not have got.
+        self._unconfirmed_bytes = 0
+        self._confirmed = 0
         self._backlog = backlog
         self._notices: deque[tuple[bytes, int]] = deque()
         self._weights: dict[int, int] = {}  # Of the answers to come, by sequence.
@@ -24,6 +31,28 @@ class Mailbox:
         self._stirred = asyncio.Event()
         self._is_closing = False
         self._failure: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def confirm(self, received: int) -> None:
+        while self._unconfirmed and self._confirmed < received:
+            self._unconfirmed_bytes -= len(self._unconfirmed.popleft())
+            self._confirmed += 1
+
+    def missed(self, received: int) -> list[bytes]:
+        """Begins a call, and returns the responses that it must send again."""
+        self._is_closing = False
+        self.confirm(received)
+        if received != self._confirmed:
+            self.fail(lost := LeaseExpired("the lease cannot be resumed: answers have been lost"))
+            raise lost
+        return list(self._unconfirmed)
+
+    def nudge(self) -> None:
+        """Sends a response even with no notice, for the sake of its `accepted`."""
+        self._add(b"", 0)
 
     def promise(self, sequence: int, weight: int) -> None:
         """Counts the answer to a batch, which a later `answer` will bring."""
@@ -62,14 +91,29 @@ class Mailbox:
                     notice, weight = self._notices.popleft()
                     parts.append(notice)
                     total += weight
-                await send(b"".join(parts))
-                self._count(-total)
+                try:
+                    await send(self._numbered(parts) if self.is_resumable else b"".join(parts))
+                finally:
+                    self._count(-total)
             elif self._is_closing and not self._promised:
                 return
             else:
                 self._stirred.clear()
                 await self._stirred.wait()
         raise self._failure
+
+    def _numbered(self, parts: list[bytes]) -> bytes:
+        number = self._confirmed + len(self._unconfirmed) + 1
+        parts.append(AttachResponse(number=number, accepted=self.accepted).SerializeToString())
+        self._unconfirmed.append(response := b"".join(parts))
+        self._unconfirmed_bytes += len(response)
+        # Were these in the backlog, a full one would keep out the request that confirms them.
+        while (
+            self._unconfirmed_bytes > limits.MAX_BACKLOG_BYTES
+            or len(self._unconfirmed) > _MOST_KEPT
+        ):
+            self.confirm(self._confirmed + 1)
+        return response
 
     def _add(self, encoded: bytes, weight: int) -> None:
         if self._failure is None:

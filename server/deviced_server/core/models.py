@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deviced.common.errors import FailedPrecondition, ResourceExhausted
+from deviced.common.limits import over_quota
 from deviced.common.model import NEEDS_BYTES, OnnxModel
 from deviced.v1 import primitive_pb2 as pb
-from deviced_server.core.executor import Executor
+from deviced_server.core.compartment import Compartment
+from deviced_server.core.model_store import Shelved
 from deviced_server.core.primitive_cache import Primitive, PrimitiveCache
 
 Loaded = tuple[Primitive, pb.CacheStatus.ValueType]
@@ -22,28 +24,34 @@ class Preload(NamedTuple):
     name: str
     container: str
     device: str
+    shared_with: list[str]
 
 
 async def load(
-    cache: PrimitiveCache, executor: Executor, model: OnnxModel, chunks: AsyncIterator[bytes]
+    cache: PrimitiveCache, place: Compartment, model: OnnxModel, chunks: AsyncIterator[bytes]
 ) -> Loaded:
     """Reads the chunks only if no earlier caller has brought them."""
+    executor, shelved = place.executor, Shelved(model, place.identity.key)
+    if 0 < (quota := place.terms.quotas.memory_bytes) < model.nbytes:
+        raise over_quota(place.identity.name, "memory_bytes", model.nbytes, quota)
     if model.nbytes > executor.device.memory_limit:
         message = f"{model.title} is larger than the memory of {executor.device.name}"
         raise ResourceExhausted(message, "OUT_OF_MEMORY")
-    async with executor.models.turn(model):
+    async with executor.models.turn(shelved):
         try:
-            return await cache.get_or_create(executor, model.proto)
+            return await cache.get_or_create(place, model.proto)
         except FailedPrecondition as error:
             if error.reason != NEEDS_BYTES:
                 raise
         async with contextlib.AsyncExitStack() as until_loaded:
-            await until_loaded.enter_async_context(executor.models.receiving(model, chunks))
+            await until_loaded.enter_async_context(executor.models.receiving(shelved, chunks))
             # If the caller leaves now, the load goes on for the others, and needs the files.
-            return await asyncio.shield(_then_close(until_loaded.pop_all(), cache, executor, model))
+            loading = asyncio.create_task(_then_close(until_loaded.pop_all(), cache, place, model))
+            loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            return await asyncio.shield(loading)
 
 
-async def preload(cache: PrimitiveCache, executor: Executor, wanted: Preload) -> None:
+async def preload(cache: PrimitiveCache, place: Compartment, wanted: Preload) -> None:
     model = await asyncio.to_thread(OnnxModel, wanted.path)
 
     async def read() -> AsyncIterator[bytes]:
@@ -51,12 +59,14 @@ async def preload(cache: PrimitiveCache, executor: Executor, wanted: Preload) ->
         while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
             yield chunk
 
-    primitive, _ = await load(cache, executor, model, read())
-    executor.containers.put(wanted.container, {wanted.name: primitive}, replace=True)
+    primitive, _ = await load(cache, place, model, read())
+    place.containers.put(wanted.container, {wanted.name: primitive}, replace=True)
+    if wanted.shared_with:
+        place.containers.share(wanted.container, wanted.shared_with)
 
 
 async def _then_close(
-    files: contextlib.AsyncExitStack, cache: PrimitiveCache, executor: Executor, model: OnnxModel
+    files: contextlib.AsyncExitStack, cache: PrimitiveCache, place: Compartment, model: OnnxModel
 ) -> Loaded:
     async with files:
-        return await cache.get_or_create(executor, model.proto)
+        return await cache.get_or_create(place, model.proto)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,7 +16,8 @@ from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.single_flight import SingleFlight
 from deviced_server.executor.link import Pin
 
-Key = tuple[int, bytes]  # An executor's id, and a descriptor's canonical bytes.
+Place = tuple[int, str]  # An executor's id, and an identity's key.
+Key = tuple[Place, bytes]  # With a descriptor's canonical bytes.
 
 _LARGER_KINDS: dict[str | None, tuple[str, int]] = {
     "graph": ("in a graph", limits.MAX_GRAPH_BYTES),
@@ -51,7 +52,7 @@ class Primitive:
 
 
 class Builder(Protocol):
-    id: int
+    id: Place
 
     async def build(self, descriptor: pb.PrimitiveDescriptor) -> Primitive: ...
 
@@ -67,13 +68,13 @@ class PrimitiveCache:
         self._hits = 0  # Apart from the rest, as a protobuf field is slow to count in.
         self._stats = pb.PrimitiveCacheStats(capacity=capacity, byte_capacity=byte_capacity)
 
-    def __iter__(self) -> Iterator[Primitive]:
-        return iter(self._entries.values())
+    def of_identity(self, key: str) -> list[Primitive]:
+        return [each for ((_, owner), _), each in self._entries.items() if owner == key]
 
     async def get_or_create(
-        self, executor: Builder, descriptor: pb.PrimitiveDescriptor
+        self, builder: Builder, descriptor: pb.PrimitiveDescriptor
     ) -> tuple[Primitive, pb.CacheStatus.ValueType]:
-        key = _key(executor, descriptor)
+        key = _key(builder, descriptor)
         if primitive := self._found(key):
             return primitive, pb.CACHE_STATUS_HIT
         merges = self._stats.capacity or descriptor.HasField("model")
@@ -82,12 +83,12 @@ class PrimitiveCache:
 
         async def build() -> Primitive:
             try:
-                primitive = await executor.build(descriptor)
-            except ResourceExhausted:
-                if not descriptor.HasField("model") or not self._evict_models(executor.id):
+                primitive = await builder.build(descriptor)
+            except ResourceExhausted as shortage:
+                if not self._make_room(builder.id, descriptor, shortage):
                     raise
                 await asyncio.sleep(0)  # Lets their pins go first.
-                primitive = await executor.build(descriptor)
+                primitive = await builder.build(descriptor)
             if primitive.is_model:
                 self._models[key] = primitive
             primitive.info.digest = hashlib.sha256(key[1]).hexdigest()
@@ -100,19 +101,19 @@ class PrimitiveCache:
         built = await (self._builds.run(key, build) if merges else build())
         return built, pb.CACHE_STATUS_DISK if built.from_disk else pb.CACHE_STATUS_MISS
 
-    def find(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
+    def find(self, builder: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
         """Returns a cached primitive, as a hit, without waiting."""
-        return self._found(_key(executor, descriptor))
+        return self._found(_key(builder, descriptor))
 
-    async def get(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
+    async def get(self, builder: Builder, descriptor: pb.PrimitiveDescriptor) -> Primitive | None:
         """Like `find`, but first waits for a build that is under way."""
-        if (key := _key(executor, descriptor)) in self._builds:
+        if (key := _key(builder, descriptor)) in self._builds:
             with contextlib.suppress(Error):
                 await self._builds.join(key)
-        return self.find(executor, descriptor)
+        return self.find(builder, descriptor)
 
-    def has(self, executor: Builder, descriptor: pb.PrimitiveDescriptor) -> bool:
-        return _key(executor, descriptor) in self._entries
+    def has(self, builder: Builder, descriptor: pb.PrimitiveDescriptor) -> bool:
+        return _key(builder, descriptor) in self._entries
 
     def stats(self) -> pb.PrimitiveCacheStats:
         stats = pb.PrimitiveCacheStats(size=len(self._entries), hits=self._hits)
@@ -131,9 +132,19 @@ class PrimitiveCache:
     def clear(self) -> None:
         self._evict_to(0)
 
+    def evict_models(self, executor_id: int, owner: str | None) -> bool:
+        """Those of one identity, or of all. It says whether there were any."""
+        return self._evict(
+            lambda key: (
+                key in self._models and key[0][0] == executor_id and owner in (None, key[0][1])
+            )
+        )
+
     def drop_executor(self, executor_id: int) -> None:
-        for key in [each for each in self._entries if each[0] == executor_id]:
-            self._stats.bytes -= self._entries.pop(key).size_bytes
+        self._drop(lambda key: key[0][0] == executor_id)
+
+    def drop_identity(self, owner: str) -> None:
+        self._drop(lambda key: key[0][1] == owner)
 
     def _found(self, key: Key) -> Primitive | None:
         if key in self._entries:
@@ -143,13 +154,23 @@ class PrimitiveCache:
             return self._hit(key, held)
         return None
 
-    def _evict_models(self, executor_id: int) -> bool:
-        """Makes room on a device for another model, and says whether there was any to evict."""
-        keys = [key for key in self._entries if key[0] == executor_id and key in self._models]
+    def _make_room(self, place: Place, wanted: pb.PrimitiveDescriptor, shortage: Error) -> bool:
+        """Evicts what stands in a build's way, and says whether there was any."""
+        (executor_id, owner), quota = place, shortage.metadata.get("quota")
+        if quota == "primitive_bytes":
+            return self._evict(lambda key: key[0][1] == owner and key not in self._models)
+        is_for_memory = wanted.HasField("model") and quota in (None, "memory_bytes")
+        return is_for_memory and self.evict_models(executor_id, owner if quota else None)
+
+    def _evict(self, is_meant: Callable[[Key], bool]) -> bool:
+        self._stats.evictions += (count := self._drop(is_meant))
+        return count > 0
+
+    def _drop(self, is_meant: Callable[[Key], bool]) -> int:
+        keys = list(filter(is_meant, self._entries))
         for key in keys:
             self._stats.bytes -= self._entries.pop(key).size_bytes
-            self._stats.evictions += 1
-        return bool(keys)
+        return len(keys)
 
     def _hit(self, key: Key, primitive: Primitive) -> Primitive:
         if key in self._entries:
@@ -177,7 +198,7 @@ class PrimitiveCache:
             self._stats.evictions += 1
 
 
-def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
+def _key(builder: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
     descriptor.DiscardUnknownFields()
     # Bytes, because Python's equality would merge 1 with 1.0, and 0.0 with -0.0.
     canonical = descriptor.SerializeToString(deterministic=True)
@@ -186,4 +207,4 @@ def _key(executor: Builder, descriptor: pb.PrimitiveDescriptor) -> Key:
             descriptor.WhichOneof("kind"), ("in a descriptor", limits.MAX_DESCRIPTOR_BYTES)
         )
         limits.check_count(f"bytes {what}", len(canonical), limit)
-    return executor.id, canonical
+    return builder.id, canonical

@@ -2,19 +2,31 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 from deviced.common.device_name import BACKENDS
-from deviced.common.errors import DeviceLost, Error, InvalidArgument, NotFound
+from deviced.common.errors import (
+    DeviceLost,
+    Error,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    Unauthenticated,
+)
 from deviced.v1 import device_pb2, error_pb2, lease_pb2, queue_pb2
+from deviced_server import logs
+from deviced_server.core import draining
 from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.executor import Executor, key_of
 from deviced_server.core.executor_cache import ExecutorCache
+from deviced_server.core.identities import Identities
+from deviced_server.core.identity import Identity, caller
 from deviced_server.core.leases import Leases
 from deviced_server.core.model_store import ModelStore
 from deviced_server.core.models import Preload, preload
@@ -23,14 +35,14 @@ from deviced_server.core.sandboxes import close_when_idle
 from deviced_server.core.single_flight import SingleFlight
 from deviced_server.core.tenancy import Tenancy
 from deviced_server.executor.link import Link
-from deviced_server.executor.link_pb2 import Open, Reply, Stats
+from deviced_server.executor.link_pb2 import Call, Open, Reply, Stats
 from deviced_server.executor.process import probe
 
-log = logging.getLogger("deviced")
+T = TypeVar("T")
 
 _LOSSES_REMEMBERED = 256
-# While draining, a client that has been silent this long is taken to be between jobs.
-_QUIET_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 0.2  # In which calls on a lease hear why it has ended.
+_DRAINED = "drained by an operator"
 
 
 @dataclass(frozen=True)
@@ -47,16 +59,21 @@ class Runtime:
         job: str,
         devices: DeviceManager,
         primitives: PrimitiveCache,
+        identities: Identities,
         settings: ExecutorSettings,
     ) -> None:
         self.devices = devices
         self.primitives = primitives
         self.executors: ExecutorCache[Executor] = ExecutorCache()
         self.leases = Leases()
+        self.identities = identities
+        self.executors_lost = Counter[str]()  # By device.
+        identities.on_revoked, identities.on_changed = self._expel, self._tell_terms
+        self._drained: set[str] = set()
         self._job = job
         self._settings = settings
         self._preloads = [(devices.lookup(each.device), each) for each in settings.preloads]
-        self._idle_watches: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[Any]] = set()
         self._probes: SingleFlight[str, bytes] = SingleFlight()
         self._by_id: dict[int, Executor] = {}
         self._losses: dict[int, error_pb2.Error] = {}
@@ -64,8 +81,9 @@ class Runtime:
         first_id = 1 + secrets.randbelow(10**9)
         self._ids_given = range(first_id, first_id)
 
-    async def get_or_create_executor(self, name: str, sandbox: bool) -> Executor:
-        device = self.devices.lookup(name)
+    async def get_or_create_executor(self, name: str, sandbox: Identity | None = None) -> Executor:
+        if (device := self.devices.lookup(name)).name in self._drained:
+            raise draining.refusal(device)
         opening = partial(self._open, device, sandbox)
         executor = await self.executors.get_or_create(key_of(device, sandbox), opening)
         executor.last_wanted = time.monotonic()
@@ -75,16 +93,18 @@ class Runtime:
         question = "state", BACKENDS[device.device_type], device.SerializeToString().hex()
         probed = await self._probes.run(device.name, partial(asyncio.to_thread, probe, *question))
         state = device_pb2.DeviceState.FromString(probed)
-        ours = [each for each in self.executors if each.device is device]
-        state.memory_in_use = sum(each.totals.memory_in_use for each in await _stats_of(ours))
+        ours = self._on(device)
+        state.memory_in_use = sum(x.totals.memory_in_use for x in (await _stats_of(ours)).values())
         pids = {each.link.pid for each in ours}
         for process in [each for each in state.other_processes if each.pid in pids]:
             state.other_processes.remove(process)
         return state
 
     def executor(self, executor_id: int) -> Executor:
-        if executor_id in self._by_id:
-            return self._by_id[executor_id]
+        if executor := self._by_id.get(executor_id):
+            if executor.sandbox_of and not executor.is_seen_by(caller.get(executor.sandbox_of)):
+                raise PermissionDenied("that sandbox is another identity's", "NOT_YOURS")
+            return executor
         if executor_id in self._losses:
             raise Error.from_proto(self._losses[executor_id])
         if executor_id in self._ids_given:
@@ -111,14 +131,36 @@ class Runtime:
                     await lease.reach(scope.after)
         return self.executor(scope.executor_id)
 
-    async def executor_stats(self, *, by_client: bool = False) -> list[Stats]:
+    async def executor_stats(self, *, by_client: bool = False) -> dict[Executor, Stats]:
         return await _stats_of(self.executors, by_client)
+
+    async def drain_device(self, device: device_pb2.Device, seconds: float) -> bool:
+        """It goes on if its caller leaves, and stops if the device is resumed."""
+
+        async def drain_and_close() -> bool:
+            in_time = await draining.drain(self._on(device), seconds)
+            if device.name in self._drained:
+                await asyncio.gather(*(each.link.close("was drained") for each in self._on(device)))
+            return in_time
+
+        self._drained.add(device.name)
+        self.devices.set_fault(device, _DRAINED)
+        logs.info("draining a device", device=device.name, seconds=seconds)
+        return await asyncio.shield(self._start(drain_and_close()))
+
+    def resume_device(self, device: device_pb2.Device) -> None:
+        if device.name in self._drained:
+            self._drained.remove(device.name)
+            self.devices.set_fault(device, "")
+            logs.info("device resumed", device=device.name)
+            for executor in self._on(device):
+                executor.link.send(Call(refuse_streams=error_pb2.Error()))
 
     async def drain(self) -> None:
         """Takes no new clients, and returns when those present have nothing under way."""
         self.leases.is_draining = True
         while await self._is_busy():
-            await asyncio.sleep(_QUIET_SECONDS / 10)
+            await asyncio.sleep(draining.QUIET_SECONDS / 10)
 
     async def close(self) -> None:
         for lease in self.leases:
@@ -126,15 +168,43 @@ class Runtime:
         await asyncio.gather(*(e.link.close("stopped with its server") for e in self.executors))
 
     async def _is_busy(self) -> bool:
-        has_work = any(stats.totals.queued_commands for stats in await self.executor_stats())
-        quiet_since = time.monotonic() - _QUIET_SECONDS
+        has_work = any(
+            stats.totals.queued_commands for stats in (await self.executor_stats()).values()
+        )
+        quiet_since = time.monotonic() - draining.QUIET_SECONDS
         return has_work or any(
             lease.calls_in_flight or lease.backlog.reply_bytes or lease.last_used > quiet_since
             for lease in self.leases
         )
 
-    async def _open(self, device: device_pb2.Device, sandbox: bool) -> Executor:
-        opening = Open(device=device, sandbox=sandbox)
+    def _on(self, device: device_pb2.Device) -> list[Executor]:
+        return [each for each in self._by_id.values() if each.device is device]
+
+    def _start(self, chore: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    def _expel(self, identity: Identity) -> None:
+        identity.is_revoked = True
+        for lease in [each for each in self.leases if each.identity is identity]:
+            lease.end("its token was revoked", is_final=True)
+        for cut_off in identity.calls:
+            cut_off.reschedule(asyncio.get_running_loop().time() + _LAST_WORDS_SECONDS)
+        for executor in self._by_id.values():
+            if compartment := executor.compartments.pop(identity, None):
+                compartment.containers.lose(Unauthenticated("the token was revoked").to_proto())
+            if executor.sandbox_of is identity:
+                self._start(executor.link.close("was closed, as its token was revoked"))
+        self.primitives.drop_identity(identity.key)
+
+    def _tell_terms(self, identity: Identity) -> None:
+        for executor in self._by_id.values():
+            if compartment := executor.compartments.get(identity):
+                executor.link.send(Call(change_terms=compartment.terms))
+
+    async def _open(self, device: device_pb2.Device, sandbox: Identity | None) -> Executor:
+        opening = Open(device=device, sandbox=bool(sandbox))
         opening.MergeFrom(self._settings.opening)
         try:
             link = await Link.open(opening)
@@ -143,6 +213,9 @@ class Runtime:
             if not sandbox:
                 self.devices.set_fault(device, error.to_proto().message)
             raise
+        if device.name in self._drained or (sandbox and sandbox.is_revoked):  # Meanwhile.
+            await link.close("was no longer wanted")
+            raise draining.refusal(device)
         if not sandbox:
             self.devices.set_fault(device, "")
         self._ids_given = range(self._ids_given.start, self._ids_given.stop + 1)
@@ -152,21 +225,22 @@ class Runtime:
         self._by_id[executor.id] = executor
         link.on_news = partial(self._pass_on, executor)
         link.on_loss = partial(self._bury, executor)
-        log.info("opened executor %d on %s, pid %d", executor.id, executor.key, link.pid)
+        logs.info("executor opened", executor=executor.id, device=executor.key, pid=link.pid)
         if sandbox:
-            watching = close_when_idle(executor, self.leases, self._settings.sandbox_idle_seconds)
-            self._idle_watches.add(task := asyncio.create_task(watching))
-            task.add_done_callback(self._idle_watches.discard)
+            self._start(close_when_idle(executor, self.leases, self._settings.sandbox_idle_seconds))
         for wanted in [each for its, each in self._preloads if its is device and not sandbox]:
             try:
-                await preload(self.primitives, executor, wanted)
+                await preload(self.primitives, executor.compartment(self.identities.owner), wanted)
             except Error as error:  # The device serves without it.
-                log.error("cannot load %s: %s", wanted.path, error)
+                logs.warning("cannot load a model", file=wanted.path, cause=error)
         link.check_alive()
         return executor
 
     def _pass_on(self, executor: Executor, client: int, news: Reply) -> None:
-        if lease := self.leases.by_client_id.get(client):
+        if news.HasField("shortage"):
+            owner = news.shortage.key if news.shortage.HasField("key") else None
+            self.primitives.evict_models(executor.id, owner)
+        elif lease := self.leases.by_client_id.get(client):
             if news.HasField("congested"):
                 lease.backlog.set_congested(executor.id, news.congested)
                 return
@@ -176,18 +250,22 @@ class Runtime:
             lease.notify(news.notice)
 
     def _bury(self, executor: Executor, loss: error_pb2.Error) -> None:
-        log.log(logging.INFO if executor.link.was_closed else logging.WARNING, "%s", loss.message)
+        device, was_closed = executor.device, executor.link.was_closed
+        report = logs.info if was_closed else logs.warning
+        report("executor ended", executor=executor.id, cause=loss.message)
+        self.executors_lost[device.name] += not was_closed
         del self._by_id[executor.id]
         self._losses[executor.id] = loss
         if len(self._losses) > _LOSSES_REMEMBERED:
             del self._losses[next(iter(self._losses))]
         self.executors.forget(executor.key)
         if not executor.info.sandbox:
-            self.devices.reincarnate(
-                executor.device, "" if executor.link.was_closed else loss.message
-            )
+            fault = _DRAINED if device.name in self._drained else "" if was_closed else loss.message
+            self.devices.reincarnate(device, fault)
         self.primitives.drop_executor(executor.id)
-        executor.containers.lose(loss)
+        for compartment in executor.compartments.values():
+            compartment.containers.lose(loss)
+        executor.compartments.clear()
         notice = queue_pb2.Notice(
             executor_loss=queue_pb2.ExecutorLoss(executor_id=executor.id, error=loss)
         )
@@ -196,7 +274,11 @@ class Runtime:
             lease.notify(notice)
 
 
-async def _stats_of(executors: Iterable[Executor], by_client: bool = False) -> list[Stats]:
-    asked = (executor.stats(by_client=by_client) for executor in executors)
-    answers = await asyncio.gather(*asked, return_exceptions=True)
-    return [each for each in answers if isinstance(each, Stats)]  # The others have just ended.
+async def _stats_of(
+    executors: Iterable[Executor], by_client: bool = False
+) -> dict[Executor, Stats]:
+    asked = {executor: executor.stats(by_client=by_client) for executor in executors}
+    answers = zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True)
+    return {
+        executor: x for executor, x in answers if isinstance(x, Stats)
+    }  # The others have ended.

@@ -17,9 +17,8 @@ async def close_when_idle(sandbox: Executor, leases: Leases, seconds: float) -> 
         while True:
             await asyncio.sleep(seconds / _LOOKS_PER_PERIOD)
             totals = (await sandbox.stats()).totals
-            is_held = sandbox.containers.by_name or any(
-                x.holds_primitives_on(sandbox) for x in leases
-            )
+            is_held = any(x.containers.by_name for x in sandbox.compartments.values())
+            is_held |= any(each.holds_primitives_on(sandbox) for each in leases)
             if (
                 totals.streams
                 or totals.memory_in_use

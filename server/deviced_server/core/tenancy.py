@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from deviced.common import limits
+from deviced.v1.identity_pb2 import ROLE_RUN
 from deviced.v1.queue_pb2 import Batch
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.executor import Executor
@@ -25,6 +26,10 @@ class Tenancy:
         self.executor = executor
         self.primitives: dict[int, Primitive] = {}  # By handle.
         self._client = lease.client.id
+        lease.identity.need(ROLE_RUN, "work")
+        self.compartment = executor.compartment(lease.identity)
+        self.check_alive()
+        executor.link.send(Call(begin_lease=self.compartment.terms), self._client)
 
     def check_alive(self) -> None:
         """Once either party has gone, nothing would free what a call made."""
@@ -68,6 +73,7 @@ class Tenancy:
 
     async def put(self, container: str, handles: dict[str, int], *, replace: bool) -> None:
         """Stores what the handles stand for, once the arrays among them are complete."""
+        containers, container = self.executor.writable(self.lease.identity, container)
         held = self.primitives
         found: dict[str, Resource] = {n: held[h] for n, h in handles.items() if h in held}
         pinned = {n: self.pin_array(h) for n, h in handles.items() if h not in held}
@@ -79,5 +85,5 @@ class Tenancy:
                 if info.client_can_write:  # Others are about to rely on it.
                     await self.ask(Call(protect_array=pin.number))
                 found[name] = PinnedArray(pin, info.spec, info.size_bytes)
-            self.executor.containers.put(container, found, replace=replace)
+            containers.put(container, found, replace=replace)
             on_failure.pop_all()

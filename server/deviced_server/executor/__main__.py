@@ -2,13 +2,13 @@
 
 import contextlib
 import gc
-import logging
 import os
 import sys
 from functools import partial
 from typing import NoReturn
 
 from deviced.common.allocator import keep_message_buffers
+from deviced_server import logs
 from deviced_server.backends import open_device
 from deviced_server.executor import link_pb2
 from deviced_server.executor.port import Port
@@ -21,6 +21,7 @@ _SWITCH_SECONDS = 0.0005
 def serve(port: Port) -> None:
     _, call_id, _, message, _ = port.read_frame()
     opening = link_pb2.Call.FromString(message).open
+    logs.start("warning", opening.logs_json, executor_pid=os.getpid())
     try:
         driver = open_device(opening.device)
         driver.start(partial(_give_up, port))
@@ -50,7 +51,6 @@ def _give_up(port: Port, cause: str) -> NoReturn:
 
 if __name__ == "__main__":
     die_with_parent()
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s executor {os.getpid()}: %(message)s")
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Port(*map(int, sys.argv[1:])))
     os._exit(0)

@@ -51,20 +51,24 @@ class Builder:
         directory = Path(os.fsdecode(opening.cache_directory))
         self._disk = DiskCache(directory, opening.cache_bytes, "\n".join(map(str, parts)))
 
-    def build(self, wanted: PrimitiveDescriptor, in_child: bool) -> tuple[Primitive, bool]:
-        """Also returns whether it came from the disk."""
+    def build(
+        self, wanted: PrimitiveDescriptor, in_child: bool, owner: str
+    ) -> tuple[Primitive, bool]:
+        """Also returns whether it came from the disk, where only ops are common to all owners."""
+        key = wanted.SerializeToString(deterministic=True)
+        key = key if wanted.HasField("op") else f"{owner}\0".encode() + key
         if wanted.HasField("kernel"):
-            return self._build_kernel(Kernel.from_proto(wanted.kernel))
+            return self._build_kernel(Kernel.from_proto(wanted.kernel), key)
         name, graph = "the graph", wanted.graph
         if wanted.HasField("op"):
             name, graph = wanted.op.name, Graph.of_one(Op.from_proto(wanted)).proto.graph
         return self._through_disk(
-            wanted.SerializeToString(deterministic=True),
+            key,
             lambda: self._compile(graph, in_child, explains=False),
             lambda compiled: LoadedGraph(compiled, self._driver, name),
         )
 
-    def _build_kernel(self, kernel: Kernel) -> tuple[Primitive, bool]:
+    def _build_kernel(self, kernel: Kernel, key: bytes) -> tuple[Primitive, bool]:
         if not isinstance(driver := self._driver, AcceleratorDriver):
             raise Unimplemented(
                 "the host runs no source kernels; use gpu:0 or opencl:0", "UNSUPPORTED"
@@ -76,7 +80,7 @@ class Builder:
             )
         platform, device = driver.platform, self._device.description
         return self._through_disk(
-            kernel.key,
+            key,
             lambda: platform.compile_kernel(kernel),
             lambda compiled: SourceKernel(kernel.name, compiled, platform, device, sandbox),
         )

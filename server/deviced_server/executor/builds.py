@@ -15,10 +15,10 @@ from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
 from deviced_server.executor import models
+from deviced_server.executor.account import Account
 from deviced_server.executor.handles import Analyses
 from deviced_server.executor.late import late_op
 from deviced_server.executor.link_pb2 import Reply
-from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.port import Caller, Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.process import yield_to_requests
@@ -44,10 +44,8 @@ _BYTES_PER_INSTRUCTION = 1024  # With an analysis or two of it.
 class Builds:
     """Call it with the scheduler's lock. The compiler is loaded with the first call."""
 
-    def __init__(
-        self, port: Port, scheduler: Scheduler, pool: MemoryPool, driver: Driver, opening: pb.Open
-    ) -> None:
-        self._port, self._scheduler, self._pool = port, scheduler, pool
+    def __init__(self, port: Port, scheduler: Scheduler, driver: Driver, opening: pb.Open) -> None:
+        self._port, self._scheduler = port, scheduler
         self._driver, self._opening = driver, opening
         # Apart, so that a small graph never waits for a large one.
         self._threads = {
@@ -61,6 +59,7 @@ class Builds:
     def build(
         self,
         caller: Caller,
+        account: Account,
         descriptor: PrimitiveDescriptor,
         call: pb.Build,
         keep: Callable[[Primitive], Reply],
@@ -75,23 +74,26 @@ class Builds:
         def load_model() -> tuple[Primitive, bool]:
             file, device = Path(os.fsdecode(call.model_file)), self._opening.device
             model = models.load(
-                descriptor.model, file, call.is_new, device, self._scheduler.with_pool
+                descriptor.model, file, call.is_new, device, account, self._scheduler
             )
             return model, not call.is_new
 
         kind, is_large = descriptor.WhichOneof("kind"), _is_large(descriptor.graph)
         if kind == "late_op":
             return keep(
-                late_op(
-                    LateOp.from_proto(descriptor.late_op), self._build_op, self._scheduler.with_pool
-                )
+                late_op(LateOp.from_proto(descriptor.late_op), self._build_op, self._scheduler)
             )
         if kind in ("op", None) and (primitive := self._at_once(Op.from_proto(descriptor))):
             return keep(primitive)
         if kind == "model":
             self._start(caller, True, load_model, finish)
         else:
-            self._start(caller, is_large, lambda: self._builder.build(descriptor, is_large), finish)
+            self._start(
+                caller,
+                is_large,
+                lambda: self._builder.build(descriptor, is_large, account.terms.key),
+                finish,
+            )
         return None
 
     def _at_once(self, op: Op) -> Primitive | None:
@@ -99,7 +101,7 @@ class Builds:
         return None if kernel is None else Primitive(op.name, op.operands, kernel)
 
     def _build_op(self, op: Op) -> Primitive:
-        return self._at_once(op) or self._builder.build(op.proto, in_child=False)[0]
+        return self._at_once(op) or self._builder.build(op.proto, in_child=False, owner="")[0]
 
     def explain(self, caller: Caller, tenant: Tenant, wanted: pb.Explain) -> None:
         graph = GraphDescriptor.FromString(wanted.graph)
@@ -133,7 +135,9 @@ class Builds:
         limits.check_count("analyses", capacity, limits.MAX_FUSION_ANALYSES)
         count = len(descriptor.instructions)
         # The handle is taken at once, so that a free that comes meanwhile finds it.
-        analyses = Analyses(self._pool.claim(len(wanted.graph) + _BYTES_PER_INSTRUCTION * count))
+        analyses = Analyses(
+            tenant.account.claim(len(wanted.graph) + _BYTES_PER_INSTRUCTION * count)
+        )
         tenant.handles.add(wanted.handle, analyses)
 
         def prepare() -> None:

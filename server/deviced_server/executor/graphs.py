@@ -11,8 +11,8 @@ import numpy as np
 from deviced.common.ops import Placement, arithmetic
 from deviced.common.spec import Spec
 from deviced_server.backends.driver import Driver, Kernel, Slots
+from deviced_server.executor.account import Account
 from deviced_server.executor.compiler import Compiled
-from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.work import Array, Launch
 from deviced_server.fusion.numbers import TYPINGS
@@ -56,20 +56,20 @@ class GraphLaunch(Launch):
         super().__init__(*arguments)
         self._program = program
 
-    def _take_memory(self, pool: MemoryPool) -> None:
+    def _take_memory(self, account: Account) -> None:
         program = self._program
         if scratch_bytes := self.kernel.scratch_bytes - program.workspace.nbytes:
-            self._scratch = pool.claim(scratch_bytes)
+            self._scratch = account.claim(scratch_bytes)
         if program.workspace.nbytes:
             self._workspace = Array(program.workspace)
-            self._workspace.allocate(pool)
+            self._workspace.allocate(account)
         for position, result in enumerate(self.results):
             if position in program.repeats:
                 result.allocation = self.results[program.repeats[position]].allocation
             elif position in program.made_by_library:
-                result.allocation = pool.claim(result.spec.nbytes)
+                result.allocation = account.claim(result.spec.nbytes)
             else:
-                result.allocate(pool)
+                result.allocate(account)
 
     def drop_memory(self) -> None:
         super().drop_memory()

@@ -1,6 +1,6 @@
 """One lease's handles on this executor."""
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from deviced.common import limits
 from deviced.common.errors import Error, InvalidArgument, NotFound
@@ -8,7 +8,7 @@ from deviced.v1.fusion_pb2 import FusionAnalysis
 from deviced_server.executor.memory import Allocation
 from deviced_server.executor.sharing import Region
 from deviced_server.executor.stream import Stream
-from deviced_server.executor.work import Array, Event
+from deviced_server.executor.work import Array, Event, Failure
 from deviced_server.fusion.analysis_cache import AnalysisCache
 
 
@@ -20,7 +20,13 @@ class Analyses:
         self.cache: AnalysisCache[FusionAnalysis] | None = None  # Until its graph has been read.
 
 
-Named = Analyses | Array | Event | Region | Stream
+class Refused(NamedTuple):
+    """Stands for a stream that could not be made, so that work on it fails with the cause."""
+
+    error: Failure
+
+
+Named = Analyses | Array | Event | Refused | Region | Stream
 T = TypeVar("T", bound=Named)
 
 
@@ -40,6 +46,8 @@ class Handles(dict[int, Named]):
         """Says why `handle` does not stand for what was expected."""
         if handle == 0:
             return InvalidArgument(f"no {expected} was named: a handle is never 0", "BAD_HANDLE")
+        if isinstance(refused := self.get(handle), Refused):
+            return Error.from_proto(refused.error)
         if handle in self:
             found = type(self[handle]).__name__.lower()
             return InvalidArgument(

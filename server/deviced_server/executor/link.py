@@ -147,8 +147,7 @@ class Link(asyncio.Protocol):
         if self.loss is None:
             self._process.kill()
             self.loss = DeviceLost(
-                f"the {self._kind} of {self._device} (pid {self.pid}) {cause}; "
-                "get_or_create_executor opens a new one",
+                f"the {self._kind} of {self._device} (pid {self.pid}) {cause}",
                 device=self._device,
             ).to_proto()
             self.on_loss(self.loss)

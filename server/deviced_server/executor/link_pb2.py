@@ -28,12 +28,14 @@ from deviced.v1 import error_pb2 as deviced_dot_v1_dot_error__pb2
 from deviced.v1 import event_pb2 as deviced_dot_v1_dot_event__pb2
 from deviced.v1 import executor_pb2 as deviced_dot_v1_dot_executor__pb2
 from deviced.v1 import fusion_pb2 as deviced_dot_v1_dot_fusion__pb2
+from deviced.v1 import identity_pb2 as deviced_dot_v1_dot_identity__pb2
 from deviced.v1 import primitive_pb2 as deviced_dot_v1_dot_primitive__pb2
 from deviced.v1 import queue_pb2 as deviced_dot_v1_dot_queue__pb2
+from deviced.v1 import server_pb2 as deviced_dot_v1_dot_server__pb2
 from deviced.v1 import stream_pb2 as deviced_dot_v1_dot_stream__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x17\x64\x65viced/v1/fusion.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\xe2\x08\n\x04\x43\x61ll\x12-\n\x04open\x18\x01 \x01(\x0b\x32\x1d.deviced_server.executor.OpenH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x35\n\x0bwrite_chunk\x18\x08 \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x34\n\nread_chunk\x18\n \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x12\x33\n\x07\x65xplain\x18\x14 \x01(\x0b\x32 .deviced_server.executor.ExplainH\x00\x12<\n\x0cnew_analyses\x18\x15 \x01(\x0b\x32$.deviced_server.executor.NewAnalysesH\x00\x12<\n\x0cget_analysis\x18\x16 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x43\n\x13invalidate_analysis\x18\x17 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x18\n\x0e\x63lear_analyses\x18\x18 \x01(\x04H\x00\x12\x1c\n\x12get_analyses_stats\x18\x19 \x01(\x04H\x00\x42\x06\n\x04kind\"i\n\x04Open\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x17\n\x0f\x63\x61\x63he_directory\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07sandbox\x18\x04 \x01(\x08\")\n\x07\x45xplain\x12\r\n\x05graph\x18\x01 \x01(\x0c\x12\x0f\n\x07measure\x18\x02 \x01(\x08\">\n\x0bNewAnalyses\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\r\n\x05graph\x18\x02 \x01(\x0c\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\"3\n\x0b\x41nalysisKey\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x14\n\x0cinstructions\x18\x02 \x03(\r\"V\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\x12\x12\n\nmodel_file\x18\x03 \x01(\x0c\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"@\n\x05\x43hunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\xb4\x04\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x12\x32\n\x0b\x65xplanation\x18\x0b \x01(\x0b\x32\x1b.deviced.v1.ExplainResponseH\x00\x12.\n\x08\x61nalysis\x18\x0c \x01(\x0b\x32\x1a.deviced.v1.FusionAnalysisH\x00\x12\x39\n\x0e\x61nalyses_stats\x18\r \x01(\x0b\x32\x1f.deviced.v1.FusionAnalysesStatsH\x00\x42\x06\n\x04kind\"\xe4\x01\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tfrom_disk\x18\x03 \x01(\x08\x12/\n\nparameters\x18\x04 \x03(\x0b\x32\x1b.deviced.v1.KernelParameter\x12,\n\x0cmodel_inputs\x18\x05 \x03(\x0b\x32\x16.deviced.v1.TensorInfo\x12-\n\rmodel_outputs\x18\x06 \x03(\x0b\x32\x16.deviced.v1.TensorInfo\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xc3\x01\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"@\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"deviced_server/executor/link.proto\x12\x17\x64\x65viced_server.executor\x1a\x16\x64\x65viced/v1/array.proto\x1a\x17\x64\x65viced/v1/device.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/event.proto\x1a\x19\x64\x65viced/v1/executor.proto\x1a\x17\x64\x65viced/v1/fusion.proto\x1a\x19\x64\x65viced/v1/identity.proto\x1a\x1a\x64\x65viced/v1/primitive.proto\x1a\x16\x64\x65viced/v1/queue.proto\x1a\x17\x64\x65viced/v1/server.proto\x1a\x17\x64\x65viced/v1/stream.proto\"\xb8\n\n\x04\x43\x61ll\x12-\n\x04open\x18\x01 \x01(\x0b\x32\x1d.deviced_server.executor.OpenH\x00\x12/\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x1e.deviced_server.executor.BuildH\x00\x12=\n\x0bpin_failure\x18\x03 \x01(\x0b\x32&.deviced_server.executor.PinnedFailureH\x00\x12\x35\n\tpin_array\x18\x04 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x36\n\nbind_array\x18\x05 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x0f\n\x05unpin\x18\x06 \x01(\x04H\x00\x12\x38\n\x0c\x62\x65gin_upload\x18\x07 \x01(\x0b\x32 .deviced_server.executor.BindingH\x00\x12\x35\n\x0bwrite_chunk\x18\x08 \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x38\n\nend_upload\x18\t \x01(\x0b\x32\".deviced_server.executor.EndUploadH\x00\x12\x34\n\nread_chunk\x18\n \x01(\x0b\x32\x1e.deviced_server.executor.ChunkH\x00\x12\x14\n\nget_stream\x18\x0b \x01(\x04H\x00\x12\x16\n\x0c\x63lose_stream\x18\x0c \x01(\x04H\x00\x12:\n\x11\x63reate_sub_stream\x18\r \x01(\x0b\x32\x1d.deviced_server.executor.LoanH\x00\x12\x13\n\tget_event\x18\x0e \x01(\x04H\x00\x12\x13\n\tget_stats\x18\x0f \x01(\x08H\x00\x12&\n\tend_lease\x18\x10 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\nnew_region\x18\x11 \x01(\x0b\x32\".deviced_server.executor.NewRegionH\x00\x12\x15\n\x0bshare_array\x18\x12 \x01(\x04H\x00\x12\x17\n\rprotect_array\x18\x13 \x01(\x04H\x00\x12\x33\n\x07\x65xplain\x18\x14 \x01(\x0b\x32 .deviced_server.executor.ExplainH\x00\x12<\n\x0cnew_analyses\x18\x15 \x01(\x0b\x32$.deviced_server.executor.NewAnalysesH\x00\x12<\n\x0cget_analysis\x18\x16 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x43\n\x13invalidate_analysis\x18\x17 \x01(\x0b\x32$.deviced_server.executor.AnalysisKeyH\x00\x12\x18\n\x0e\x63lear_analyses\x18\x18 \x01(\x04H\x00\x12\x1c\n\x12get_analyses_stats\x18\x19 \x01(\x04H\x00\x12\x35\n\x0b\x62\x65gin_lease\x18\x1a \x01(\x0b\x32\x1e.deviced_server.executor.TermsH\x00\x12\x36\n\x0c\x63hange_terms\x18\x1b \x01(\x0b\x32\x1e.deviced_server.executor.TermsH\x00\x12+\n\x0erefuse_streams\x18\x1c \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12\x38\n\ntake_spans\x18\x1d \x01(\x0b\x32\".deviced_server.executor.RecordingH\x00\x42\x06\n\x04kind\"F\n\x05Terms\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\"\n\x06quotas\x18\x03 \x01(\x0b\x32\x12.deviced.v1.Quotas\"2\n\tRecording\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x10\n\x03key\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_key\"|\n\x04Open\x12\"\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x12.deviced.v1.Device\x12\x17\n\x0f\x63\x61\x63he_directory\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07sandbox\x18\x04 \x01(\x08\x12\x11\n\tlogs_json\x18\x05 \x01(\x08\"X\n\x07\x45xplain\x12\r\n\x05graph\x18\x01 \x01(\x0c\x12\x0f\n\x07measure\x18\x02 \x01(\x08\x12-\n\x05terms\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.Terms\">\n\x0bNewAnalyses\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\r\n\x05graph\x18\x02 \x01(\x0c\x12\x10\n\x08\x63\x61pacity\x18\x03 \x01(\r\"3\n\x0b\x41nalysisKey\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x14\n\x0cinstructions\x18\x02 \x03(\r\"\x85\x01\n\x05\x42uild\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x1c\n\x14primitive_descriptor\x18\x02 \x01(\x0c\x12\x12\n\nmodel_file\x18\x03 \x01(\x0c\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\x12-\n\x05terms\x18\x05 \x01(\x0b\x32\x1e.deviced_server.executor.Terms\"*\n\x04Loan\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x12\n\nsub_stream\x18\x02 \x01(\x04\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\">\n\rPinnedFailure\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"&\n\x07\x42inding\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\":\n\tEndUpload\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"@\n\x05\x43hunk\x12\x0b\n\x03pin\x18\x01 \x01(\x04\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\xa0\x05\n\x05Reply\x12\"\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x11.deviced.v1.ErrorH\x00\x12$\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x12.deviced.v1.AnswerH\x00\x12/\n\x05\x62uilt\x18\x03 \x01(\x0b\x32\x1e.deviced_server.executor.BuiltH\x00\x12\x33\n\x05\x61rray\x18\x04 \x01(\x0b\x32\".deviced_server.executor.ArrayInfoH\x00\x12$\n\x06stream\x18\x05 \x01(\x0b\x32\x12.deviced.v1.StreamH\x00\x12-\n\x05\x65vent\x18\x06 \x01(\x0b\x32\x1c.deviced.v1.GetEventResponseH\x00\x12/\n\x05stats\x18\x07 \x01(\x0b\x32\x1e.deviced_server.executor.StatsH\x00\x12$\n\x06notice\x18\x08 \x01(\x0b\x32\x12.deviced.v1.NoticeH\x00\x12\x13\n\tcongested\x18\t \x01(\x08H\x00\x12\x13\n\thas_memfd\x18\n \x01(\x08H\x00\x12\x32\n\x0b\x65xplanation\x18\x0b \x01(\x0b\x32\x1b.deviced.v1.ExplainResponseH\x00\x12.\n\x08\x61nalysis\x18\x0c \x01(\x0b\x32\x1a.deviced.v1.FusionAnalysisH\x00\x12\x39\n\x0e\x61nalyses_stats\x18\r \x01(\x0b\x32\x1f.deviced.v1.FusionAnalysesStatsH\x00\x12\x33\n\x05spans\x18\x0e \x01(\x0b\x32\".deviced.v1.RecordTimelineResponseH\x00\x12\x35\n\x08shortage\x18\x0f \x01(\x0b\x32!.deviced_server.executor.ShortageH\x00\x42\x06\n\x04kind\"$\n\x08Shortage\x12\x10\n\x03key\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_key\"\xe4\x01\n\x05\x42uilt\x12&\n\x07outputs\x18\x01 \x03(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tfrom_disk\x18\x03 \x01(\x08\x12/\n\nparameters\x18\x04 \x03(\x0b\x32\x1b.deviced.v1.KernelParameter\x12,\n\x0cmodel_inputs\x18\x05 \x03(\x0b\x32\x16.deviced.v1.TensorInfo\x12-\n\rmodel_outputs\x18\x06 \x03(\x0b\x32\x16.deviced.v1.TensorInfo\"^\n\tArrayInfo\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x18\n\x10\x63lient_can_write\x18\x03 \x01(\x08\"\xdd\x02\n\x05Stats\x12)\n\x06totals\x18\x01 \x01(\x0b\x32\x19.deviced.v1.ExecutorStats\x12<\n\x07\x63lients\x18\x02 \x03(\x0b\x32+.deviced_server.executor.Stats.ClientsEntry\x12\x42\n\nidentities\x18\x03 \x03(\x0b\x32..deviced_server.executor.Stats.IdentitiesEntry\x1aQ\n\x0c\x43lientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\x1aT\n\x0fIdentitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.deviced_server.executor.Holdings:\x02\x38\x01\"o\n\x08Holdings\x12\x0f\n\x07streams\x18\x01 \x01(\x04\x12\x0e\n\x06\x61rrays\x18\x02 \x01(\x04\x12\x13\n\x0b\x61rray_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fqueued_commands\x18\x04 \x01(\x04\x12\x14\n\x0c\x62usy_seconds\x18\x05 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,40 +44,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATS_CLIENTSENTRY']._loaded_options = None
   _globals['_STATS_CLIENTSENTRY']._serialized_options = b'8\001'
-  _globals['_CALL']._serialized_start=290
-  _globals['_CALL']._serialized_end=1412
-  _globals['_OPEN']._serialized_start=1414
-  _globals['_OPEN']._serialized_end=1519
-  _globals['_EXPLAIN']._serialized_start=1521
-  _globals['_EXPLAIN']._serialized_end=1562
-  _globals['_NEWANALYSES']._serialized_start=1564
-  _globals['_NEWANALYSES']._serialized_end=1626
-  _globals['_ANALYSISKEY']._serialized_start=1628
-  _globals['_ANALYSISKEY']._serialized_end=1679
-  _globals['_BUILD']._serialized_start=1681
-  _globals['_BUILD']._serialized_end=1767
-  _globals['_LOAN']._serialized_start=1769
-  _globals['_LOAN']._serialized_end=1811
-  _globals['_NEWREGION']._serialized_start=1813
-  _globals['_NEWREGION']._serialized_end=1860
-  _globals['_PINNEDFAILURE']._serialized_start=1862
-  _globals['_PINNEDFAILURE']._serialized_end=1924
-  _globals['_BINDING']._serialized_start=1926
-  _globals['_BINDING']._serialized_end=1964
-  _globals['_ENDUPLOAD']._serialized_start=1966
-  _globals['_ENDUPLOAD']._serialized_end=2024
-  _globals['_CHUNK']._serialized_start=2026
-  _globals['_CHUNK']._serialized_end=2090
-  _globals['_REPLY']._serialized_start=2093
-  _globals['_REPLY']._serialized_end=2657
-  _globals['_BUILT']._serialized_start=2660
-  _globals['_BUILT']._serialized_end=2888
-  _globals['_ARRAYINFO']._serialized_start=2890
-  _globals['_ARRAYINFO']._serialized_end=2984
-  _globals['_STATS']._serialized_start=2987
-  _globals['_STATS']._serialized_end=3182
-  _globals['_STATS_CLIENTSENTRY']._serialized_start=3101
-  _globals['_STATS_CLIENTSENTRY']._serialized_end=3182
-  _globals['_HOLDINGS']._serialized_start=3184
-  _globals['_HOLDINGS']._serialized_end=3248
+  _globals['_STATS_IDENTITIESENTRY']._loaded_options = None
+  _globals['_STATS_IDENTITIESENTRY']._serialized_options = b'8\001'
+  _globals['_CALL']._serialized_start=342
+  _globals['_CALL']._serialized_end=1678
+  _globals['_TERMS']._serialized_start=1680
+  _globals['_TERMS']._serialized_end=1750
+  _globals['_RECORDING']._serialized_start=1752
+  _globals['_RECORDING']._serialized_end=1802
+  _globals['_OPEN']._serialized_start=1804
+  _globals['_OPEN']._serialized_end=1928
+  _globals['_EXPLAIN']._serialized_start=1930
+  _globals['_EXPLAIN']._serialized_end=2018
+  _globals['_NEWANALYSES']._serialized_start=2020
+  _globals['_NEWANALYSES']._serialized_end=2082
+  _globals['_ANALYSISKEY']._serialized_start=2084
+  _globals['_ANALYSISKEY']._serialized_end=2135
+  _globals['_BUILD']._serialized_start=2138
+  _globals['_BUILD']._serialized_end=2271
+  _globals['_LOAN']._serialized_start=2273
+  _globals['_LOAN']._serialized_end=2315
+  _globals['_NEWREGION']._serialized_start=2317
+  _globals['_NEWREGION']._serialized_end=2364
+  _globals['_PINNEDFAILURE']._serialized_start=2366
+  _globals['_PINNEDFAILURE']._serialized_end=2428
+  _globals['_BINDING']._serialized_start=2430
+  _globals['_BINDING']._serialized_end=2468
+  _globals['_ENDUPLOAD']._serialized_start=2470
+  _globals['_ENDUPLOAD']._serialized_end=2528
+  _globals['_CHUNK']._serialized_start=2530
+  _globals['_CHUNK']._serialized_end=2594
+  _globals['_REPLY']._serialized_start=2597
+  _globals['_REPLY']._serialized_end=3269
+  _globals['_SHORTAGE']._serialized_start=3271
+  _globals['_SHORTAGE']._serialized_end=3307
+  _globals['_BUILT']._serialized_start=3310
+  _globals['_BUILT']._serialized_end=3538
+  _globals['_ARRAYINFO']._serialized_start=3540
+  _globals['_ARRAYINFO']._serialized_end=3634
+  _globals['_STATS']._serialized_start=3637
+  _globals['_STATS']._serialized_end=3986
+  _globals['_STATS_CLIENTSENTRY']._serialized_start=3819
+  _globals['_STATS_CLIENTSENTRY']._serialized_end=3900
+  _globals['_STATS_IDENTITIESENTRY']._serialized_start=3902
+  _globals['_STATS_IDENTITIESENTRY']._serialized_end=3986
+  _globals['_HOLDINGS']._serialized_start=3988
+  _globals['_HOLDINGS']._serialized_end=4099
 # @@protoc_insertion_point(module_scope)

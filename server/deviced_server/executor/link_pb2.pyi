@@ -12,8 +12,10 @@ from deviced.v1 import error_pb2 as _error_pb2
 from deviced.v1 import event_pb2 as _event_pb2
 from deviced.v1 import executor_pb2 as _executor_pb2
 from deviced.v1 import fusion_pb2 as _fusion_pb2
+from deviced.v1 import identity_pb2 as _identity_pb2
 from deviced.v1 import primitive_pb2 as _primitive_pb2
 from deviced.v1 import queue_pb2 as _queue_pb2
+from deviced.v1 import server_pb2 as _server_pb2
 from deviced.v1 import stream_pb2 as _stream_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -64,6 +66,10 @@ class Call(_message.Message):
     INVALIDATE_ANALYSIS_FIELD_NUMBER: _builtins.int
     CLEAR_ANALYSES_FIELD_NUMBER: _builtins.int
     GET_ANALYSES_STATS_FIELD_NUMBER: _builtins.int
+    BEGIN_LEASE_FIELD_NUMBER: _builtins.int
+    CHANGE_TERMS_FIELD_NUMBER: _builtins.int
+    REFUSE_STREAMS_FIELD_NUMBER: _builtins.int
+    TAKE_SPANS_FIELD_NUMBER: _builtins.int
     unpin: _builtins.int
     get_stream: _builtins.int
     close_stream: _builtins.int
@@ -124,6 +130,20 @@ class Call(_message.Message):
     def get_analysis(self) -> Global___AnalysisKey: ...
     @_builtins.property
     def invalidate_analysis(self) -> Global___AnalysisKey: ...
+    @_builtins.property
+    def begin_lease(self) -> Global___Terms:
+        """Comes before any other call of a client's."""
+
+    @_builtins.property
+    def change_terms(self) -> Global___Terms: ...
+    @_builtins.property
+    def refuse_streams(self) -> _error_pb2.Error:
+        """Why new streams are refused. With no reason in it, they are taken again."""
+
+    @_builtins.property
+    def take_spans(self) -> Global___Recording:
+        """Replies with the spans since the last such call. The first pins a recorder."""
+
     def __init__(
         self,
         *,
@@ -152,16 +172,72 @@ class Call(_message.Message):
         invalidate_analysis: Global___AnalysisKey | None = ...,
         clear_analyses: _builtins.int = ...,
         get_analyses_stats: _builtins.int = ...,
+        begin_lease: Global___Terms | None = ...,
+        change_terms: Global___Terms | None = ...,
+        refuse_streams: _error_pb2.Error | None = ...,
+        take_spans: Global___Recording | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_lease", b"begin_lease", "begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "change_terms", b"change_terms", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "refuse_streams", b"refuse_streams", "share_array", b"share_array", "take_spans", b"take_spans", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "share_array", b"share_array", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_lease", b"begin_lease", "begin_upload", b"begin_upload", "bind_array", b"bind_array", "build", b"build", "change_terms", b"change_terms", "clear_analyses", b"clear_analyses", "close_stream", b"close_stream", "create_sub_stream", b"create_sub_stream", "end_lease", b"end_lease", "end_upload", b"end_upload", "explain", b"explain", "get_analyses_stats", b"get_analyses_stats", "get_analysis", b"get_analysis", "get_event", b"get_event", "get_stats", b"get_stats", "get_stream", b"get_stream", "invalidate_analysis", b"invalidate_analysis", "kind", b"kind", "new_analyses", b"new_analyses", "new_region", b"new_region", "open", b"open", "pin_array", b"pin_array", "pin_failure", b"pin_failure", "protect_array", b"protect_array", "read_chunk", b"read_chunk", "refuse_streams", b"refuse_streams", "share_array", b"share_array", "take_spans", b"take_spans", "unpin", b"unpin", "write_chunk", b"write_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease", "new_region", "share_array", "protect_array", "explain", "new_analyses", "get_analysis", "invalidate_analysis", "clear_analyses", "get_analyses_stats"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "build", "pin_failure", "pin_array", "bind_array", "unpin", "begin_upload", "write_chunk", "end_upload", "read_chunk", "get_stream", "close_stream", "create_sub_stream", "get_event", "get_stats", "end_lease", "new_region", "share_array", "protect_array", "explain", "new_analyses", "get_analysis", "invalidate_analysis", "clear_analyses", "get_analyses_stats", "begin_lease", "change_terms", "refuse_streams", "take_spans"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Terms(_message.Message):
+    """An identity, as an executor knows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    QUOTAS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    name: _builtins.str
+    @_builtins.property
+    def quotas(self) -> _identity_pb2.Quotas: ...
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        name: _builtins.str = ...,
+        quotas: _identity_pb2.Quotas | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["quotas", b"quotas"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "quotas", b"quotas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
+Global___Terms: _TypeAlias = Terms  # noqa: Y015
+
+@_typing.final
+class Recording(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIN_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    pin: _builtins.int
+    key: _builtins.str
+    """Limits it to one identity's work."""
+    def __init__(
+        self,
+        *,
+        pin: _builtins.int = ...,
+        key: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key", "pin", b"pin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___Recording: _TypeAlias = Recording  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -171,9 +247,11 @@ class Open(_message.Message):
     CACHE_DIRECTORY_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
+    LOGS_JSON_FIELD_NUMBER: _builtins.int
     cache_directory: _builtins.bytes
     cache_bytes: _builtins.int
     sandbox: _builtins.bool
+    logs_json: _builtins.bool
     @_builtins.property
     def device(self) -> _device_pb2.Device: ...
     def __init__(
@@ -183,10 +261,11 @@ class Open(_message.Message):
         cache_directory: _builtins.bytes = ...,
         cache_bytes: _builtins.int = ...,
         sandbox: _builtins.bool = ...,
+        logs_json: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "cache_directory", b"cache_directory", "device", b"device", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "cache_directory", b"cache_directory", "device", b"device", "logs_json", b"logs_json", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
@@ -197,15 +276,21 @@ class Explain(_message.Message):
 
     GRAPH_FIELD_NUMBER: _builtins.int
     MEASURE_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     graph: _builtins.bytes
     measure: _builtins.bool
+    @_builtins.property
+    def terms(self) -> Global___Terms: ...
     def __init__(
         self,
         *,
         graph: _builtins.bytes = ...,
         measure: _builtins.bool = ...,
+        terms: Global___Terms | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "measure", b"measure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "measure", b"measure", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Explain: _TypeAlias = Explain  # noqa: Y015
@@ -262,11 +347,14 @@ class Build(_message.Message):
     PRIMITIVE_DESCRIPTOR_FIELD_NUMBER: _builtins.int
     MODEL_FILE_FIELD_NUMBER: _builtins.int
     IS_NEW_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     pin: _builtins.int
     primitive_descriptor: _builtins.bytes
     model_file: _builtins.bytes
     """For a model: its own file, with the others beside it, and whether they have just come."""
     is_new: _builtins.bool
+    @_builtins.property
+    def terms(self) -> Global___Terms: ...
     def __init__(
         self,
         *,
@@ -274,8 +362,11 @@ class Build(_message.Message):
         primitive_descriptor: _builtins.bytes = ...,
         model_file: _builtins.bytes = ...,
         is_new: _builtins.bool = ...,
+        terms: Global___Terms | None = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new", b"is_new", "model_file", b"model_file", "pin", b"pin", "primitive_descriptor", b"primitive_descriptor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new", b"is_new", "model_file", b"model_file", "pin", b"pin", "primitive_descriptor", b"primitive_descriptor", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Build: _TypeAlias = Build  # noqa: Y015
@@ -428,6 +519,8 @@ class Reply(_message.Message):
     EXPLANATION_FIELD_NUMBER: _builtins.int
     ANALYSIS_FIELD_NUMBER: _builtins.int
     ANALYSES_STATS_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    SHORTAGE_FIELD_NUMBER: _builtins.int
     congested: _builtins.bool
     """Whether the client's backlog is full."""
     has_memfd: _builtins.bool
@@ -454,6 +547,10 @@ class Reply(_message.Message):
     def analysis(self) -> _fusion_pb2.FusionAnalysis: ...
     @_builtins.property
     def analyses_stats(self) -> _fusion_pb2.FusionAnalysesStats: ...
+    @_builtins.property
+    def spans(self) -> _server_pb2.RecordTimelineResponse: ...
+    @_builtins.property
+    def shortage(self) -> Global___Shortage: ...
     def __init__(
         self,
         *,
@@ -470,16 +567,42 @@ class Reply(_message.Message):
         explanation: _fusion_pb2.ExplainResponse | None = ...,
         analysis: _fusion_pb2.FusionAnalysis | None = ...,
         analyses_stats: _fusion_pb2.FusionAnalysesStats | None = ...,
+        spans: _server_pb2.RecordTimelineResponse | None = ...,
+        shortage: Global___Shortage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "shortage", b"shortage", "spans", b"spans", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["analyses_stats", b"analyses_stats", "analysis", b"analysis", "answer", b"answer", "array", b"array", "built", b"built", "congested", b"congested", "error", b"error", "event", b"event", "explanation", b"explanation", "has_memfd", b"has_memfd", "kind", b"kind", "notice", b"notice", "shortage", b"shortage", "spans", b"spans", "stats", b"stats", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested", "has_memfd", "explanation", "analysis", "analyses_stats"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["error", "answer", "built", "array", "stream", "event", "stats", "notice", "congested", "has_memfd", "explanation", "analysis", "analyses_stats", "spans", "shortage"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Shortage(_message.Message):
+    """Work is waiting for memory, which cached models may be holding."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The identity whose quota is full, if that is the cause."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_key", b"_key", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__key: _TypeAlias = _typing.Literal["key"]  # noqa: Y015
+    _WhichOneofArgType__key: _TypeAlias = _typing.Literal["_key", b"_key"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__key) -> _WhichOneofReturnType__key | None: ...
+
+Global___Shortage: _TypeAlias = Shortage  # noqa: Y015
 
 @_typing.final
 class Built(_message.Message):
@@ -565,21 +688,47 @@ class Stats(_message.Message):
         _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
+    @_typing.final
+    class IdentitiesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Holdings: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Holdings | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+
     TOTALS_FIELD_NUMBER: _builtins.int
     CLIENTS_FIELD_NUMBER: _builtins.int
+    IDENTITIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def totals(self) -> _executor_pb2.ExecutorStats: ...
     @_builtins.property
     def clients(self) -> _containers.MessageMap[_builtins.int, Global___Holdings]: ...
+    @_builtins.property
+    def identities(self) -> _containers.MessageMap[_builtins.str, Global___Holdings]:
+        """By name, with all of their memory as array_bytes."""
+
     def __init__(
         self,
         *,
         totals: _executor_pb2.ExecutorStats | None = ...,
         clients: _abc.Mapping[_builtins.int, Global___Holdings] | None = ...,
+        identities: _abc.Mapping[_builtins.str, Global___Holdings] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "identities", b"identities", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Stats: _TypeAlias = Stats  # noqa: Y015
@@ -591,17 +740,23 @@ class Holdings(_message.Message):
     STREAMS_FIELD_NUMBER: _builtins.int
     ARRAYS_FIELD_NUMBER: _builtins.int
     ARRAY_BYTES_FIELD_NUMBER: _builtins.int
+    QUEUED_COMMANDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     streams: _builtins.int
     arrays: _builtins.int
     array_bytes: _builtins.int
+    queued_commands: _builtins.int
+    busy_seconds: _builtins.float
     def __init__(
         self,
         *,
         streams: _builtins.int = ...,
         arrays: _builtins.int = ...,
         array_bytes: _builtins.int = ...,
+        queued_commands: _builtins.int = ...,
+        busy_seconds: _builtins.float = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["array_bytes", b"array_bytes", "arrays", b"arrays", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["array_bytes", b"array_bytes", "arrays", b"arrays", "busy_seconds", b"busy_seconds", "queued_commands", b"queued_commands", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Holdings: _TypeAlias = Holdings  # noqa: Y015

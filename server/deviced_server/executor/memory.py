@@ -4,7 +4,7 @@ import io
 import math
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from deviced.common.errors import ResourceExhausted
 from deviced.common.shared_memory import lend, round_up
@@ -17,11 +17,16 @@ _SMALLEST_BLOCK = 512
 _SIZES_PER_DOUBLING = 16
 
 
+class Payer(Protocol):
+    in_use: int
+
+
 class Allocation:
     """A claim on memory, which ends with the last reference to it."""
 
-    # The pool sets these two. Every op makes an Allocation, and an __init__ would double the cost.
+    # The pool sets these three. Every op makes one, and an __init__ would double the cost.
     nbytes: int
+    payer: Payer
     released: "deque[_Released]"
 
     block: Data | None = None
@@ -37,10 +42,10 @@ class Allocation:
 
     def __del__(self) -> None:
         # This can run on any thread, between any two lines, so it only leaves a note.
-        self.released.append((self.nbytes, self.block))
+        self.released.append((self.payer, self.nbytes, self.block))
 
 
-_Released = tuple[int, Data | None]
+_Released = tuple[Payer, int, Data | None]
 
 
 class _Idle(NamedTuple):
@@ -63,26 +68,25 @@ class MemoryPool:
         self._idle: dict[int, deque[_Idle]] = {}
         self._released: deque[_Released] = deque()
 
-    def claim(self, nbytes: int, overdraw: bool = False) -> Allocation:
-        """Counts memory that the caller gets elsewhere."""
+    def claim(self, payer: Payer, nbytes: int, overdraw: bool = False) -> Allocation:
         if self.in_use + self._rounding + self.pooled + nbytes > self.limit and not overdraw:
             self._make_room(nbytes, nbytes)
         self.in_use += nbytes
+        payer.in_use += nbytes
         if self.in_use > self.peak:
             self.peak = self.in_use
         allocation = Allocation()
-        allocation.nbytes, allocation.released = nbytes, self._released
+        allocation.payer, allocation.nbytes, allocation.released = payer, nbytes, self._released
         return allocation
 
-    def take(self, nbytes: int) -> Allocation:
-        """Claims a block of at least `nbytes`. It holds old data, so the caller must fill it."""
+    def take(self, payer: Payer, nbytes: int) -> Allocation:
         self.collect()
         size = round_up(max(nbytes, _SMALLEST_BLOCK), _SIZES_PER_DOUBLING)
         if size in self._idle:
             block = self._pop_idle(size, newest=True)
         else:
             block = self._new_block(self._make_room(nbytes, size))
-        allocation = self.claim(nbytes)
+        allocation = self.claim(payer, nbytes)
         allocation.block = block
         self._rounding += len(block) - nbytes
         return allocation
@@ -90,7 +94,8 @@ class MemoryPool:
     def collect(self) -> None:
         """Takes back the allocations that have ended."""
         while self._released:
-            nbytes, block = self._released.popleft()
+            payer, nbytes, block = self._released.popleft()
+            payer.in_use -= nbytes
             self.in_use -= nbytes
             if block is not None:
                 self._rounding -= len(block) - nbytes

@@ -14,8 +14,9 @@ from deviced.common.signature import TensorInfo, by_name
 from deviced.common.spec import UNKNOWN, Spec
 from deviced.v1.device_pb2 import Device
 from deviced.v1.primitive_pb2 import ModelDescriptor
-from deviced_server.executor.late import LateLaunch, LatePrimitive, WithPool
-from deviced_server.executor.memory import Allocation, MemoryPool
+from deviced_server.executor.account import Account
+from deviced_server.executor.late import LateLaunch, LatePrimitive, Lock, Rest
+from deviced_server.executor.memory import Allocation
 from deviced_server.executor.process import objection_to_model
 
 if TYPE_CHECKING:
@@ -25,7 +26,12 @@ _BYTES_PER_SESSION = 1 << 20
 
 
 def load(
-    descriptor: ModelDescriptor, file: Path, is_new: bool, device: Device, with_pool: WithPool
+    descriptor: ModelDescriptor,
+    file: Path,
+    is_new: bool,
+    device: Device,
+    account: Account,
+    lock: Lock,
 ) -> "Model":
     """`is_new` says that the server has just received the files, and checked their digests."""
     if not importlib.util.find_spec("onnxruntime"):
@@ -41,9 +47,10 @@ def load(
         from deviced_server.backends.cuda.provider import CudaProvider
 
         provider = CudaProvider()
-    loaded = _Loaded(with_pool)
+    loaded = _Loaded()
     nbytes = _BYTES_PER_SESSION + sum(each.size_bytes for each in descriptor.files)
-    with_pool(lambda pool: setattr(loaded, "claim", pool.claim(nbytes)))
+    with lock:
+        loaded.claim = account.claim(nbytes)
     if not is_new:
         _check_stored(descriptor, file)
     elif objection := objection_to_model(file, *(each.path for each in descriptor.files[1:])):
@@ -53,7 +60,7 @@ def load(
         loaded.session = onnx.Session(file, provider, threads)
     finally:
         _return_freed_memory()  # Loading takes twice what stays.
-    return Model(loaded)
+    return Model(loaded, lock)
 
 
 class _Loaded:
@@ -61,9 +68,6 @@ class _Loaded:
 
     claim: Allocation
     session: "Session"
-
-    def __init__(self, with_pool: WithPool) -> None:
-        self._with_pool = with_pool
 
     def __del__(self) -> None:
         vars(self).pop("session", None)
@@ -77,19 +81,23 @@ class _Loaded:
         for (name, info), spec in zip(self._inputs.items(), specs, strict=False):
             info.check(name, spec)
 
-    def compute(self, launch: "_ModelLaunch") -> None:
+    def begin(self, launch: "_ModelLaunch") -> Rest:
         self.check(each.spec for each in launch.needs)  # Some may have been unknown until now.
         made = self.session.run(launch.options, [(each.spec, each.data) for each in launch.needs])
+        outputs = list(zip(launch.results, made, strict=True))
+        for result, (spec, _) in outputs:
+            result.spec = spec
 
-        def allocate(pool: MemoryPool) -> None:
-            for result, (spec, _) in zip(launch.results, made, strict=True):
-                result.spec = spec
-                result.allocate(pool)
+        def allocate(account: Account) -> None:
+            for result, _ in outputs:
+                result.allocate(account)
 
-        # A copy, because an output in ONNX Runtime's arena would keep all of that after eviction.
-        self._with_pool(allocate)
-        for result, (spec, value) in zip(launch.results, made, strict=True):
-            self.session.copy(result.data, value, spec.nbytes)
+        def copy() -> None:
+            """An output in ONNX Runtime's arena would keep all of that after eviction."""
+            for result, (spec, value) in outputs:
+                self.session.copy(result.data, value, spec.nbytes)
+
+        return Rest(allocate, copy)
 
 
 class _ModelLaunch(LateLaunch):
@@ -104,14 +112,14 @@ class _ModelLaunch(LateLaunch):
 
 
 class Model(LatePrimitive):
-    def __init__(self, loaded: _Loaded) -> None:
+    def __init__(self, loaded: _Loaded, lock: Lock) -> None:
         session = loaded.session
         super().__init__(
-            "the model", [UNKNOWN] * len(session.inputs), len(session.outputs), loaded.compute
+            "the model", [UNKNOWN] * len(session.inputs), len(session.outputs), loaded.begin, lock
         )
         self.model_inputs, self.model_outputs = session.inputs, session.outputs
         self.size_bytes += loaded.claim.nbytes
-        self.new_launch = functools.partial(_ModelLaunch, loaded)
+        self.new_launch = functools.partial(_ModelLaunch, loaded, lock)
         self._check = loaded.check
 
     def accepts(self, specs: list[Spec]) -> bool:

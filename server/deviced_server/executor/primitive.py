@@ -1,5 +1,6 @@
 """A built primitive, and the check of each run's operands against it."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class Primitive:
     model_outputs: Sequence[primitive_pb2.TensorInfo] = ()
 
     def __init__(self, name: str, operands: tuple[Operand, ...], kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel = dataclasses.replace(kernel, name=name.removeprefix("the "))
         self.outputs = kernel.outputs
         self.new_launch: Callable[..., Launch] = Launch
         self.size_bytes = _FIXED_BYTES + _BYTES_PER_OPERAND * len(operands)

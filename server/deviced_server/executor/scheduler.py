@@ -1,23 +1,27 @@
 """Runs any number of streams on a few threads.
 
 A stream with work is in one place at a time: waiting for its first task's inputs, ready, running,
-or starved of memory. After each launch it is ready again behind its equals, so priority decides at
-every step and equals take turns. A failed stream never runs again, so any mention of it that is
-left in those places is harmless.
+or starved of memory. After each launch it is ready again, so `ReadyStreams` decides at every
+step. A failed stream never runs again, so any mention of it that is left in those places is
+harmless.
 """
 
-import heapq
 import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
 from deviced.common.errors import ResourceExhausted
 from deviced_server.backends.driver import Driver
+from deviced_server.executor.account import Account
 from deviced_server.executor.memory import MemoryPool
+from deviced_server.executor.process import yield_to_requests
+from deviced_server.executor.ready import ReadyStreams
+from deviced_server.executor.spans import Recorder
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Event, Failure, Launch, Outcome, Task, describe_failure
 
@@ -27,6 +31,7 @@ _PATIENCE_SECONDS = 5.0
 _GRACE_SECONDS = 0.25
 _RETRY_SECONDS = 0.025
 _POOL_IDLE_SECONDS = 2.0
+_MOST_RELIEF_THREADS = 16
 
 
 class Scheduler:
@@ -37,11 +42,17 @@ class Scheduler:
     ) -> None:
         self.busy: set[Stream] = set()
         self.last_progress = 0.0  # When a launch last ended, or a chunk moved.
+        self.recorders: list[Recorder] = []
+        self.is_shared = False  # Among identities.
+        # Hears who is short of memory, and whether that is for its quota.
+        self.on_shortage: Callable[[Account, bool], None] = lambda account, is_own: None
+        self._threads = threads
+        self._relief = ThreadPoolExecutor(_MOST_RELIEF_THREADS, "relief", yield_to_requests)
         self._pool = pool
         self._driver = driver
         self._flush_replies = flush_replies
         self._lock = threading.Lock()
-        self._ready: list[tuple[int, int, int, Stream]] = []
+        self._ready = ReadyStreams()
         self._submitted: deque[tuple[Stream, Task]] = deque()
         self._arrivals = itertools.count()
         self._running: dict[Stream, float] = {}  # Since when.
@@ -63,9 +74,11 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         try:
             self._settle()
-            while self._sleepers and len(self._ready) > self._alarm.qsize():
+            while self._sleepers and self._ready.count > self._alarm.qsize():
                 self._sleepers -= 1
                 self._alarm.put(None)
+            if self.is_shared and self._ready.count and len(self._running) >= self._threads:
+                self._relieve()
             if (self._starved or self._pool.pooled) and self._chore_period() < self._planned_period:
                 self._chores_changed.set()
         finally:
@@ -77,14 +90,9 @@ class Scheduler:
         intermediate result goes as soon as its last reader has run."""
         self._submitted.append((stream, task))
 
-    def with_pool(self, take: Callable[[MemoryPool], None]) -> None:
-        """For a thread that holds no lock, and needs memory that could not be foreseen."""
-        with self:
-            take(self._pool)
-
-    def can_spare(self, nbytes: int) -> bool:
+    def can_spare(self, account: Account, nbytes: int) -> bool:
         """Says whether all queued work would fit, even without this much memory."""
-        return self._pool.in_use + self._queued_bytes + nbytes <= self._pool.limit
+        return self._queued_bytes + nbytes <= self._room_for(account)
 
     def fail(self, stream: Stream, error: Failure) -> None:
         """Fails the stream for good, unless it has failed before, and skips its queued work."""
@@ -129,10 +137,15 @@ class Scheduler:
             if not need.done or need.error is not None:
                 return False
         try:
-            launch.take_memory(self._pool)
+            launch.take_memory(stream.owner.account)
         except (ResourceExhausted, MemoryError):
             return False
-        if (error := launch.run()) is not None:
+        if self.recorders:
+            started, error = time.monotonic(), launch.run()
+            self._record(stream, launch, started)
+        else:
+            error = launch.run()
+        if error is not None:
             self._mark_failed(stream, error)
             launch.drop_memory()
         for result in launch.results:
@@ -153,14 +166,19 @@ class Scheduler:
                     self._mark_failed(stream, need.error)
                     break
             if isinstance(task, Launch) and stream.error is None:
+                stream.keeps_turn = keeps_turn
                 if not keeps_turn:
                     stream.turn = next(self._arrivals)
-                self._make_ready(stream)
+                self._ready.add(stream)
                 return
             self._retire(stream, stream.error)
 
-    def _make_ready(self, stream: Stream) -> None:
-        heapq.heappush(self._ready, (stream.priority, stream.turn, next(self._arrivals), stream))
+    def _room_for(self, account: Account) -> float:
+        return min(self._pool.limit - self._pool.in_use, account.limit - account.in_use)
+
+    def _record(self, stream: Stream, launch: Launch, started: float) -> None:
+        for recorder in self.recorders:
+            recorder.add(stream, launch, started, time.monotonic())
 
     def _mark_failed(self, stream: Stream, error: Failure) -> None:
         if stream.error is None:
@@ -190,7 +208,7 @@ class Scheduler:
 
     def _retry_starved(self) -> None:
         while self._starved:
-            self._make_ready(self._starved.pop(0))
+            self._ready.add(self._starved.pop(0))
 
     def _chore_period(self) -> float:
         if self._starved:
@@ -222,33 +240,51 @@ class Scheduler:
             else:
                 error = _first_launch(stream).run(stream.device_queue)
 
-    def _start_launch(self) -> Stream | None:
-        while self._ready:
-            stream = heapq.heappop(self._ready)[-1]
+    def _relieve(self) -> None:
+        """An op cannot be cut short, so an identity that has no thread gets one more."""
+
+        def run(stream: Stream) -> None:
+            error = _first_launch(stream).run(stream.device_queue)
+            with self:
+                self._end_launch(stream, error)
+
+        for account in self._ready.accounts() - {each.owner.account for each in self._running}:
+            if stream := self._start_launch(account):
+                self._relief.submit(run, stream)
+
+    def _start_launch(self, of: Account | None = None) -> Stream | None:
+        while stream := self._ready.pop(of):
             if stream.error is None and self._take_memory(stream):
                 self._running[stream] = time.monotonic()
                 return stream
         return None
 
     def _end_launch(self, stream: Stream, error: Failure | None) -> None:
-        del self._running[stream]
+        started, launch = self._running.pop(stream), _first_launch(stream)
+        stream.owner.charge(time.monotonic() - started)
+        self._record(stream, launch, started)
         if error is not None:
             self._mark_failed(stream, error)
         # If every stream took this much before any went on, their intermediates would not fit.
-        crowd = _first_launch(stream).kernel.bytes_needed * len(self.busy)
-        self._retire(stream, error and stream.error)
-        self._advance(stream, keeps_turn=crowd > self._pool.limit - self._pool.in_use)
+        crowd = launch.bytes_needed * len(self.busy)
+        if not launch.is_unfinished:
+            self._retire(stream, error and stream.error)
+        del launch  # Its operands may be the memory that others wait for.
+        self._advance(stream, keeps_turn=crowd > self._room_for(stream.owner.account))
         self._settle()
         self.last_progress = time.monotonic()
         self._retry_starved()
 
     def _take_memory(self, stream: Stream) -> bool:
-        launch = _first_launch(stream)
+        launch, account = _first_launch(stream), stream.owner.account
         try:
             stream.queue_on(self._driver)
-            launch.take_memory(self._pool)
+            launch.take_memory(account)
         except (ResourceExhausted, MemoryError) as shortage:
-            if launch.kernel.bytes_needed <= self._pool.limit and self._may_wait_for_memory(stream):
+            could_fit = launch.bytes_needed <= min(self._pool.limit, account.limit)
+            if could_fit and stream.starved_since is None:
+                self.on_shortage(account, launch.bytes_needed > account.limit - account.in_use)
+            if could_fit and self._may_wait_for_memory(stream):
                 self._starved.append(stream)
             else:
                 self.fail(stream, describe_failure(shortage))
@@ -263,7 +299,7 @@ class Scheduler:
         if any(started <= since for started in self._running.values()):
             return True
         is_active = self._running or now - max(since, self.last_progress) < _GRACE_SECONDS
-        return bool(is_active or self._ready) and now - since < _PATIENCE_SECONDS
+        return bool(is_active or self._ready.count) and now - since < _PATIENCE_SECONDS
 
 
 def _first_launch(stream: Stream) -> Launch:

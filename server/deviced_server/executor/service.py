@@ -12,11 +12,13 @@ import numpy as np
 from deviced.common import limits
 from deviced.common.errors import ResourceExhausted
 from deviced.common.spec import UNKNOWN
-from deviced.v1 import event_pb2, executor_pb2, primitive_pb2, stream_pb2
+from deviced.v1 import event_pb2, primitive_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Batch, Notice, Rejection
 from deviced_server.backends import memory
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
+from deviced_server.executor import statistics
+from deviced_server.executor.account import Account
 from deviced_server.executor.builds import Builds
 from deviced_server.executor.frames import ATTACHED_BATCH, PLAIN
 from deviced_server.executor.link_pb2 import Reply
@@ -26,6 +28,7 @@ from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.queries import Queries
 from deviced_server.executor.scheduler import Scheduler
 from deviced_server.executor.sharing import Copier, Region, new_memfd
+from deviced_server.executor.spans import Recorder
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.tenant import Tenant
 from deviced_server.executor.uploads import ChunkedUpload
@@ -46,10 +49,14 @@ class Service:
         # A source kernel's timeout must not run while the kernel waits behind other work.
         threads = 1 if opening.sandbox and not driver.is_host else driver.concurrency
         self._scheduler = Scheduler(self._pool, driver, threads, port.flush)
+        self._scheduler.on_shortage = self._report_shortage
         self._copier = Copier(self._scheduler, self._pool)
         self._queries = Queries(port, self._scheduler, self._copier, driver.is_host)
-        self._builds = Builds(port, self._scheduler, self._pool, driver, opening)
-        self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
+        self._builds = Builds(port, self._scheduler, driver, opening)
+        self._regions = weakref.WeakKeyDictionary[Region, Account]()
+        self._accounts: dict[str, Account] = {}
+        self._stream_refusal: Failure | None = None
+        self._commands = 0
         self._tenants: dict[int, Tenant] = {}
         self._pins: dict[int, Any] = {}
 
@@ -60,14 +67,18 @@ class Service:
                 self._call(Caller(call_id, client), pb.Call.FromString(message))
             else:
                 pins = memoryview(payload).cast("Q")
-                batch = Batch.FromString(message)
+                batch, tenant = Batch.FromString(message), self._tenants[client]
                 with self._scheduler:
-                    self._submit(self._tenant(client), batch, pins, call_id, kind == ATTACHED_BATCH)
+                    started = time.monotonic()
+                    self._submit(tenant, batch, pins, call_id, kind == ATTACHED_BATCH)
+                    self._scheduler.admit()
+                    tenant.charge(time.monotonic() - started)
 
     def _submit(
         self, tenant: Tenant, batch: Batch, pins: memoryview, call_id: int, is_attached: bool
     ) -> None:
         commands = batch.commands[:]
+        self._commands += len(commands)
         rejection = tenant.accept(commands, list(map(self._pins.__getitem__, pins)))
         if rejection is not None and is_attached:
             tenant.notify(Notice(rejection=Rejection(sequence=batch.sequence, error=rejection)))
@@ -96,12 +107,27 @@ class Service:
                 self._port.post(reply, caller.call_id)
         self._port.flush()  # Only the scheduler's block does so by itself.
 
-    def _tenant(self, client: int) -> Tenant:
-        if client not in self._tenants:
-            self._tenants[client] = Tenant(
-                client, self._scheduler, self._port, self._driver.is_host
-            )
-        return self._tenants[client]
+    def _account(self, terms: pb.Terms) -> Account:
+        if terms.key not in self._accounts:
+            self._accounts[terms.key] = Account(self._pool, terms)
+            self._scheduler.is_shared = len(self._accounts) > 1
+        return self._accounts[terms.key]
+
+    def _report_shortage(self, account: Account, is_own: bool) -> None:
+        self._port.post(Reply(shortage=pb.Shortage(key=account.terms.key if is_own else None)))
+
+    def _change_terms(self, caller: Caller, terms: pb.Terms) -> None:
+        self._account(terms).agree(terms)
+
+    def _refuse_streams(self, caller: Caller, refusal: Failure) -> None:
+        self._stream_refusal = refusal if refusal.reason else None
+        for tenant in self._tenants.values():
+            tenant.stream_refusal = self._stream_refusal
+
+    def _begin_lease(self, caller: Caller, terms: pb.Terms) -> None:
+        tenant = Tenant(caller.client, self._account(terms), self._scheduler, self._port)
+        tenant.stream_refusal = self._stream_refusal
+        self._tenants[caller.client] = tenant
 
     def _end_lease(self, caller: Caller, reason: Failure) -> None:
         if tenant := self._tenants.pop(caller.client, None):
@@ -111,7 +137,8 @@ class Service:
 
     def _build(self, caller: Caller, build: pb.Build) -> Reply | None:
         descriptor = primitive_pb2.PrimitiveDescriptor.FromString(build.primitive_descriptor)
-        return self._builds.build(caller, descriptor, build, partial(self._keep, build.pin))
+        account, keep = self._account(build.terms), partial(self._keep, build.pin)
+        return self._builds.build(caller, account, descriptor, build, keep)
 
     def _keep(self, pin: int, primitive: Primitive) -> Reply:
         self._pins[pin] = primitive
@@ -130,19 +157,21 @@ class Service:
         self._pins[pinned.pin] = pinned.error
 
     def _pin_array(self, caller: Caller, binding: pb.Binding) -> None:
-        array = self._tenant(caller.client).handles.find(binding.handle, Array)
+        array = self._tenants[caller.client].handles.find(binding.handle, Array)
         self._pins[binding.pin] = array
         self._describe_when_done(caller, array)
 
     def _bind_array(self, caller: Caller, binding: pb.Binding) -> Reply:
-        self._tenant(caller.client).handles.add(binding.handle, self._pins[binding.pin])
+        self._tenants[caller.client].handles.add(binding.handle, self._pins[binding.pin])
         return Reply()
 
     def _unpin(self, caller: Caller, pin: int) -> None:
-        self._pins.pop(pin, None)  # Absent if the call that was to pin it failed.
+        # It is absent if the call that was to pin it failed.
+        if type(pinned := self._pins.pop(pin, None)) is Recorder:
+            self._scheduler.recorders.remove(pinned)
 
     def _begin_upload(self, caller: Caller, binding: pb.Binding) -> None:
-        upload = self._pins[binding.pin] = self._tenant(caller.client).begin_upload(binding.handle)
+        upload = self._pins[binding.pin] = self._tenants[caller.client].begin_upload(binding.handle)
         self._describe_when_done(caller, upload.staged)
 
     def _write_chunk(self, caller: Caller, chunk: pb.Chunk) -> Reply:
@@ -193,9 +222,13 @@ class Service:
                 f"{self._pool.limit:,} bytes",
                 "OVER_LIMIT",
             )
+        account = self._tenants[caller.client].account
+        if account.terms.quotas.memory_bytes:  # A download's region is memory that no array counts.
+            own = (region.nbytes for region, its in self._regions.items() if its is account)
+            account.check("memory_bytes", sum(own) + wanted.size_bytes)
         region = Region(memfd := new_memfd(wanted.size_bytes))
-        self._tenant(caller.client).handles.add(wanted.region, region)
-        self._regions.add(region)
+        self._tenants[caller.client].handles.add(wanted.region, region)
+        self._regions[region] = account
         self._port.post_memfd(memfd, caller.call_id)
 
     def _protect_array(self, caller: Caller, pin: int) -> None:
@@ -213,20 +246,22 @@ class Service:
     # Streams and events
 
     def _get_stream(self, caller: Caller, handle: int) -> Reply:
-        stream = self._tenant(caller.client).handles.find(handle, Stream)
+        stream = self._tenants[caller.client].handles.find(handle, Stream)
         stream.queue_on(self._driver)
         return self._describe_stream(stream)
 
     def _create_sub_stream(self, caller: Caller, loan: pb.Loan) -> Reply:
-        return self._describe_stream(self._tenant(caller.client).lend(loan.stream, loan.sub_stream))
+        return self._describe_stream(
+            self._tenants[caller.client].lend(loan.stream, loan.sub_stream)
+        )
 
     def _close_stream(self, caller: Caller, handle: int) -> Reply:
-        tenant = self._tenant(caller.client)
+        tenant = self._tenants[caller.client]
         tenant.free([tenant.handles.find(handle, Stream).handle])
         return Reply()
 
     def _get_event(self, caller: Caller, handle: int) -> Reply:
-        event = self._tenant(caller.client).handles.find(handle, Event)
+        event = self._tenants[caller.client].handles.find(handle, Event)
         return Reply(event=event_pb2.GetEventResponse(done=event.done, error=event.error))
 
     def _describe_stream(self, stream: Stream) -> Reply:
@@ -245,43 +280,39 @@ class Service:
     # Fusion
 
     def _explain(self, caller: Caller, wanted: pb.Explain) -> None:
-        self._builds.explain(caller, self._tenant(caller.client), wanted)
+        aside = Tenant(caller.client, self._account(wanted.terms), self._scheduler, self._port)
+        self._builds.explain(caller, self._tenants.get(caller.client, aside), wanted)
 
     def _new_analyses(self, caller: Caller, wanted: pb.NewAnalyses) -> None:
-        self._builds.new_analyses(caller, self._tenant(caller.client), wanted)
+        self._builds.new_analyses(caller, self._tenants[caller.client], wanted)
 
     def _get_analysis(self, caller: Caller, key: pb.AnalysisKey) -> Reply:
-        cache = self._tenant(caller.client).handles.analyses(key.handle)
+        cache = self._tenants[caller.client].handles.analyses(key.handle)
         return Reply(analysis=cache.get(*key.instructions))
 
     def _invalidate_analysis(self, caller: Caller, key: pb.AnalysisKey) -> Reply:
-        self._tenant(caller.client).handles.analyses(key.handle).invalidate(*key.instructions)
+        self._tenants[caller.client].handles.analyses(key.handle).invalidate(*key.instructions)
         return Reply()
 
     def _clear_analyses(self, caller: Caller, handle: int) -> Reply:
-        self._tenant(caller.client).handles.analyses(handle).clear()
+        self._tenants[caller.client].handles.analyses(handle).clear()
         return Reply()
 
     def _get_analyses_stats(self, caller: Caller, handle: int) -> Reply:
-        return Reply(analyses_stats=self._tenant(caller.client).handles.analyses(handle).stats())
+        return Reply(analyses_stats=self._tenants[caller.client].handles.analyses(handle).stats())
 
     # Statistics
 
+    def _take_spans(self, caller: Caller, wanted: pb.Recording) -> Reply:
+        if wanted.pin not in self._pins:
+            self._pins[wanted.pin] = Recorder(wanted.key if wanted.HasField("key") else None)
+            self._scheduler.recorders.append(self._pins[wanted.pin])
+        return Reply(spans=self._pins[wanted.pin].take())
+
     def _get_stats(self, caller: Caller, by_client: bool) -> Reply:
-        self._pool.collect()
-        totals = executor_pb2.ExecutorStats(
-            memory_in_use=self._pool.in_use,
-            memory_peak=self._pool.peak,
-            memory_pooled=self._pool.pooled,
-            streams=sum(tenant.stream_count for tenant in self._tenants.values()),
-            queued_commands=sum(len(stream.queue) for stream in self._scheduler.busy),
+        accounts, tenants = self._accounts.values(), self._tenants.values()
+        stats = statistics.gather(
+            self._pool, accounts, self._scheduler.busy, tenants if by_client else ()
         )
-        tenants = self._tenants if by_client else {}
-        clients = {client: _holdings(tenant) for client, tenant in tenants.items()}
-        return Reply(stats=pb.Stats(totals=totals, clients=clients))
-
-
-def _holdings(tenant: Tenant) -> pb.Holdings:
-    arrays = {each for each in tenant.handles.values() if isinstance(each, Array)}
-    array_bytes = sum(each.spec.nbytes for each in arrays if each.done and each.error is None)
-    return pb.Holdings(streams=tenant.stream_count, arrays=len(arrays), array_bytes=array_bytes)
+        stats.totals.commands = self._commands
+        return Reply(stats=stats)

@@ -33,6 +33,7 @@ class Region:
     def __init__(self, memfd: io.FileIO) -> None:
         fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, _FIXED_SIZE)
         self._bytes = Mapping(memfd.fileno(), writable=True).as_bytes()
+        self.nbytes = len(self._bytes)
 
     def span(self, spec: Spec) -> Bytes:
         if spec.nbytes > len(self._bytes):
@@ -95,7 +96,7 @@ class Copier:
 
         def swap(sealed: tuple[io.FileIO, NDArray[Any]]) -> None:
             # Ops that are reading the old memory keep it, and its claim, until they end.
-            array.allocation = self._pool.claim(array.spec.nbytes, overdraw=True)
+            array.allocation = self._pool.claim(array.allocation.payer, array.spec.nbytes, True)
             array.allocation.sealed, array.data = sealed
 
         if array not in self._sealing:

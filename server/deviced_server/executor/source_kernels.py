@@ -18,8 +18,8 @@ from deviced_server.backends.accelerator.platform import (
     current_queue,
 )
 from deviced_server.backends.driver import Kernel
+from deviced_server.executor.account import Account
 from deviced_server.executor.handles import Handles
-from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.sandbox import Sandbox
 from deviced_server.executor.stream import Stream
@@ -84,7 +84,9 @@ class SourceKernel(Primitive):
         grid, block = ((*each, 1, 1)[:rank] for each in (wanted.grid, wanted.block))
         geometry = Geometry(grid, block, wanted.shared_bytes)
         compute = partial(self._compute, writable, geometry, timeout, stream, stream.handle)
-        kernel = Kernel(tuple(array.spec for array, _ in writable), compute, Placement.OUT)
+        kernel = Kernel(
+            tuple(array.spec for array, _ in writable), compute, Placement.OUT, name=self._name
+        )
         return _KernelLaunch(
             writable, kernel, needs, arguments, results, COMMAND_WEIGHT + wanted.ByteSize()
         )
@@ -119,9 +121,9 @@ class _KernelLaunch(Launch):
         super().__init__(*arguments)
         self._writable = writable
 
-    def _take_memory(self, pool: MemoryPool) -> None:
+    def _take_memory(self, account: Account) -> None:
         for array, _ in self._writable:
-            array.allocate(pool)
+            array.allocate(account)
 
     def drop_memory(self) -> None:
         for array, _ in self._writable:

@@ -8,6 +8,7 @@ from typing import Protocol
 from deviced.common import limits
 from deviced.v1.queue_pb2 import Notice
 from deviced_server.backends.driver import Driver, Queue
+from deviced_server.executor.account import Account
 from deviced_server.executor.work import Failure, Task
 
 _birth_order = itertools.count()
@@ -15,6 +16,12 @@ _birth_order = itertools.count()
 
 class Owner(Protocol):
     """Whoever must hear of a stream's load and failure."""
+
+    client: int
+    account: Account
+    clock: float
+
+    def charge(self, seconds: float) -> None: ...
 
     def add_backlog(self, weight: int) -> None: ...
 
@@ -34,6 +41,7 @@ class Stream:
         # The first task stays here until it has finished.
         self.queue: deque[Task] = deque()
         self.turn = 0  # Its place among ready streams of its priority.
+        self.keeps_turn = False  # Whether it goes before other clients' too, to finish its job.
         self.starved_since: float | None = None
         self.device_queue: Queue | None = None  # Made for its first command on an accelerator.
         self.lender: Stream | None = None

@@ -10,7 +10,8 @@ from deviced.common.shared_memory import lend
 from deviced.common.spec import Spec
 from deviced.v1 import queue_pb2
 from deviced_server.executor import link_pb2
-from deviced_server.executor.handles import Handles
+from deviced_server.executor.account import Account
+from deviced_server.executor.handles import Handles, Refused
 from deviced_server.executor.port import Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.scheduler import Scheduler
@@ -25,13 +26,16 @@ _WORK = ("run", "upload", "record", "wait")
 class Tenant:
     """Every method needs the scheduler's lock."""
 
-    def __init__(self, client: int, scheduler: Scheduler, port: Port, is_host: bool) -> None:
+    def __init__(self, client: int, account: Account, scheduler: Scheduler, port: Port) -> None:
         self.handles = Handles()
         self.stream_count = 0
-        self._client = client
+        self.client = client
+        self.account = account
+        self.busy_seconds = self.clock = 0.0
+        self.stream_refusal: Failure | None = None
         self._scheduler = scheduler
         self._port = port
-        self._is_host = is_host
+        self._is_host = account.is_host
         # Apart from the handles, because an array may be freed before its bytes have come.
         self._declared_uploads: dict[int, ChunkedUpload] = {}
         self._backlog = 0
@@ -41,10 +45,13 @@ class Tenant:
         self, commands: Iterable[queue_pb2.Command], primitives: Sequence[Primitive | Failure]
     ) -> Failure | None:
         """Takes each command that is sound, and returns why the first other one was rejected."""
-        first_rejection = None
+        first_rejection, account = None, self.account
+        is_over = account.backlog > account.terms.quotas.queued_bytes > 0
         for command in commands:
             kind = command.WhichOneof("kind")
             try:
+                if is_over and kind in _WORK:
+                    account.check("queued_bytes", account.backlog)
                 if kind == "run":
                     self._run(command.stream, command.run, primitives)
                 elif kind == "create":
@@ -64,6 +71,7 @@ class Tenant:
                 for ended in freed.release():
                     self.handles.pop(ended, None)
                     self.stream_count -= 1
+                    self.account.streams -= 1
 
     def record(self, stream: Stream) -> Event:
         event = Event()
@@ -83,7 +91,7 @@ class Tenant:
         earlier = itertools.takewhile(handle.__ne__, self._declared_uploads)
         wanted = sum(self._declared_uploads[each].staged.spec.nbytes for each in (*earlier, handle))
         upload, aside = self._declared_uploads.pop(handle), Stream(self, 0)
-        if not self._scheduler.can_spare(wanted):
+        if not self._scheduler.can_spare(self.account, wanted):
             # Memory taken ahead of its turn could be just what earlier work needs.
             self._scheduler.submit(aside, Marker([upload.turn]))
         self._scheduler.submit(aside, upload.reservation)
@@ -95,12 +103,19 @@ class Tenant:
         for stream in [each for each in self._scheduler.busy if each.owner is self]:
             self._scheduler.fail(stream, reason)
 
+    def charge(self, seconds: float) -> None:
+        self.busy_seconds += seconds
+        self.clock += seconds
+        self.account.busy_seconds += seconds
+        self.account.clock += seconds
+
     def add_backlog(self, weight: int) -> None:
+        self.account.backlog += weight
         self._backlog += weight
         threshold = limits.MAX_BACKLOG_BYTES * (0.9 if self._congested else 1)
         if self._congested != (self._backlog > threshold):
             self._congested = not self._congested
-            self._port.post(link_pb2.Reply(congested=self._congested), client=self._client)
+            self._port.post(link_pb2.Reply(congested=self._congested), client=self.client)
 
     def report_failure(self, stream: int, error: Failure) -> None:
         if stream:
@@ -108,7 +123,7 @@ class Tenant:
             self.notify(queue_pb2.Notice(stream_failure=failure))
 
     def notify(self, notice: queue_pb2.Notice) -> None:
-        self._port.post(link_pb2.Reply(notice=notice), client=self._client)
+        self._port.post(link_pb2.Reply(notice=notice), client=self.client)
 
     def _run(self, on: int, run: queue_pb2.Run, primitives: Sequence[Primitive | Failure]) -> None:
         handles, index = self.handles, run.primitive
@@ -193,6 +208,8 @@ class Tenant:
 
     def _create_stream(self, handle: int, settings: queue_pb2.NewStream) -> None:
         limits.check_name("a stream's name", settings.name)
+        if self.stream_refusal is not None:
+            raise Error.from_proto(self.stream_refusal)
         self._count_new_stream(handle)
         self.handles[handle] = Stream(self, handle, settings.name, settings.priority)
 
@@ -203,13 +220,17 @@ class Tenant:
                 f"this lease has {self.stream_count:,} streams on this executor; close some",
                 "OVER_LIMIT",
             )
+        self.account.check("streams", self.account.streams + 1)
         self.stream_count += 1
+        self.account.streams += 1
 
     def _reject(self, command: queue_pb2.Command, kind: str | None, error: Failure) -> None:
         """Rejected work fails its stream and its results, so that later work learns the cause."""
         stream = self.handles.get(command.stream)
         if kind == "create" and stream is None:
             self.report_failure(command.stream, error)
+            with contextlib.suppress(Error):
+                self.handles.add(command.stream, Refused(error))
         if kind not in _WORK:
             return
         results: list[Array | Event] = []

@@ -5,6 +5,7 @@ It takes the model's file and the paths of its others, and prints any reason to 
 
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from deviced.common.errors import Error, InvalidArgument
 from deviced.common.onnx_files import external_files
 from deviced_server.backends.onnx import HostProvider, Session
 from deviced_server.executor.process import die_with_parent
+
+_MOST_SECONDS = 600
 
 
 def try_model(file: Path, brought: list[str]) -> None:
@@ -23,6 +26,7 @@ def try_model(file: Path, brought: list[str]) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    signal.alarm(_MOST_SECONDS)
     try:
         try_model(Path(sys.argv[1]), sys.argv[2:])
     except InvalidArgument as refusal:

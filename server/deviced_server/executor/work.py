@@ -13,7 +13,8 @@ from deviced.common.spec import Spec
 from deviced.v1 import error_pb2
 from deviced_server.backends.driver import Kernel, Queue
 from deviced_server.backends.memory import Buffer, Data
-from deviced_server.executor.memory import MIN_POOLED_BYTES, Allocation, MemoryPool
+from deviced_server.executor.account import Account
+from deviced_server.executor.memory import MIN_POOLED_BYTES, Allocation
 
 # Errors are kept in this form: an exception's traceback would keep arrays alive.
 Failure = error_pb2.Error
@@ -52,14 +53,14 @@ class Array(Outcome):
         self.waiters = ()
         self.spec = spec
 
-    def allocate(self, pool: MemoryPool) -> None:
+    def allocate(self, account: Account) -> None:
         """Takes memory that holds old data, which its producer must cover."""
         shape, dtype, nbytes = self.spec
-        if nbytes < MIN_POOLED_BYTES and pool.is_host:
-            self.allocation = pool.claim(nbytes)
+        if nbytes < MIN_POOLED_BYTES and account.is_host:
+            self.allocation = account.claim(nbytes)
             self.data = np.empty(shape, dtype)
         else:
-            self.allocation = pool.take(nbytes)
+            self.allocation = account.take(nbytes)
             block = self.allocation.memory()
             self.data = block if isinstance(block, Buffer) else np.ndarray(shape, dtype, block)
 
@@ -92,6 +93,7 @@ class Launch:
     __slots__ = ("_scratch", "arguments", "keep", "kernel", "needs", "results", "weight")
 
     keep: object  # Something that must last as long as the run.
+    is_unfinished = False  # After a run: it needs memory, and then another.
 
     def __init__(
         self,
@@ -107,25 +109,29 @@ class Launch:
         self.results = results
         self.weight = weight
 
-    def take_memory(self, pool: MemoryPool) -> None:
+    @property
+    def bytes_needed(self) -> int:
+        return self.kernel.bytes_needed
+
+    def take_memory(self, account: Account) -> None:
         """Takes all that the run needs, or raises and holds nothing."""
         try:
-            self._take_memory(pool)
+            self._take_memory(account)
         except (ResourceExhausted, MemoryError):
             self.drop_memory()
             raise
 
-    def _take_memory(self, pool: MemoryPool) -> None:
+    def _take_memory(self, account: Account) -> None:
         kernel = self.kernel
         if kernel.scratch_bytes:
-            self._scratch = pool.claim(kernel.scratch_bytes)
+            self._scratch = account.claim(kernel.scratch_bytes)
         for result in self.results:
             if kernel.placement is _OUT:
-                result.allocate(pool)
+                result.allocate(account)
             elif kernel.placement is _VIEW:
                 result.allocation = self.needs[0].allocation
             else:
-                result.allocation = pool.claim(result.spec.nbytes)
+                result.allocation = account.claim(result.spec.nbytes)
 
     def drop_memory(self) -> None:
         if hasattr(self, "_scratch"):

@@ -5,7 +5,9 @@ import itertools
 
 from deviced.common import limits
 from deviced.v1 import container_pb2 as pb
+from deviced.v1.identity_pb2 import ROLE_ADMIN
 from deviced_server.core.containers import PinnedArray, Resource
+from deviced_server.core.identity import caller
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc.handlers import Send
 from deviced_server.rpc.paging import page
@@ -23,15 +25,15 @@ class ContainerService:
 
     async def GetResource(self, request: pb.GetResourceRequest) -> pb.GetResourceResponse:
         async with self._runtime.tenancy(request.scope) as tenancy:
-            resource = tenancy.executor.containers.get(request.container, request.name)
+            containers, container = tenancy.executor.readable(caller.get(), request.container)
+            resource = containers.get(container, request.name)
             await tenancy.bind(resource, request.handle)
         return pb.GetResourceResponse(resource=_describe(request.name, resource))
 
     async def GetResources(self, request: pb.GetResourcesRequest) -> pb.GetResourcesResponse:
         async with self._runtime.tenancy(request.scope) as tenancy:
-            found = {
-                x: tenancy.executor.containers.get(request.container, x) for x in request.handles
-            }
+            containers, container = tenancy.executor.readable(caller.get(), request.container)
+            found = {name: containers.get(container, name) for name in request.handles}
             await asyncio.gather(
                 *(tenancy.bind(x, request.handles[name]) for name, x in found.items())
             )
@@ -41,19 +43,23 @@ class ContainerService:
         self, request: pb.GetOrCreateResourceRequest, send: Send[pb.GetOrCreateResourceResponse]
     ) -> None:
         async with self._runtime.tenancy(request.scope) as tenancy:
-            resource = await tenancy.executor.containers.get_or_create(
-                request.container, request.name, lambda: send(pb.GetOrCreateResourceResponse())
+            containers, container = tenancy.executor.writable(caller.get(), request.container)
+            resource = await containers.get_or_create(
+                container, request.name, lambda: send(pb.GetOrCreateResourceResponse())
             )
             await tenancy.bind(resource, request.handle)
         await send(pb.GetOrCreateResourceResponse(resource=_describe(request.name, resource)))
 
     async def DeleteResource(self, request: pb.DeleteResourceRequest) -> pb.DeleteResourceResponse:
-        containers = self._runtime.executor(request.executor_id).containers
-        containers.delete(request.container, request.name)
+        executor = self._runtime.executor(request.executor_id)
+        containers, container = executor.writable(caller.get(), request.container)
+        containers.delete(container, request.name)
         return pb.DeleteResourceResponse()
 
     async def ListResources(self, request: pb.ListResourcesRequest) -> pb.ListResourcesResponse:
-        held = self._runtime.executor(request.executor_id).containers.resources(request.container)
+        executor = self._runtime.executor(request.executor_id)
+        containers, container = executor.readable(caller.get(), request.container)
+        held = containers.resources(container)
         names, token = page(
             {x: x for x in held}, request, lambda x: _describe(x, held[x]).ByteSize()
         )
@@ -61,26 +67,49 @@ class ContainerService:
         return pb.ListResourcesResponse(resources=resources, next_page_token=token)
 
     async def ListContainers(self, request: pb.ListContainersRequest) -> pb.ListContainersResponse:
+        reader = caller.get()
         everywhere = {
-            f"{executor.key} {name}": (executor.device.name, name, resources)
+            f"{executor.key} {owner.name} {name}": (place, name)
             for executor in self._runtime.executors
-            for name, resources in executor.containers.by_name.items()
+            for owner, place in executor.compartments.items()
+            for name in place.containers.by_name
+            if owner is reader or reader.is_admin or place.containers.is_shared(name, reader.name)
         }
         listed, token = page(everywhere, request)
         response = pb.ListContainersResponse(next_page_token=token)
-        for device, name, resources in listed:
-            size = sum(each.size_bytes for each in resources.values())
+        for place, name in listed:
+            resources = place.containers.by_name[name]
             response.containers.add(
-                device=device, name=name, resources=len(resources), size_bytes=size
+                device=place.executor.device.name,
+                name=name,
+                resources=len(resources),
+                size_bytes=sum(each.size_bytes for each in resources.values()),
+                owner=place.identity.name,
+                shared_with=place.containers.shared_with.get(name),
             )
         return response
 
     async def ClearContainers(
         self, request: pb.ClearContainersRequest
     ) -> pb.ClearContainersResponse:
+        own = caller.get().name
+        by_owner: dict[str, list[str]] = {} if request.containers else {own: []}
+        for each in request.containers:
+            owner, _, name = each.rpartition(":")
+            by_owner.setdefault(owner or own, []).append(name)
+        if by_owner.keys() != {own}:
+            caller.get().need(ROLE_ADMIN, "clearing another identity's container")
         for executor in self._runtime.executors:
-            executor.containers.clear(request.containers)
+            for identity, place in executor.compartments.items():
+                if identity.name in by_owner:
+                    place.containers.clear(by_owner[identity.name])
         return pb.ClearContainersResponse()
+
+    async def ShareContainer(self, request: pb.ShareContainerRequest) -> pb.ShareContainerResponse:
+        executor = self._runtime.executor(request.executor_id)
+        containers, container = executor.writable(caller.get(), request.container)
+        containers.share(container, request.identities)
+        return pb.ShareContainerResponse()
 
 
 def _describe(name: str, resource: Resource) -> pb.Resource:

@@ -1,7 +1,10 @@
 """ExecutorService."""
 
+from deviced.common import limits
 from deviced.v1 import executor_pb2 as pb
+from deviced.v1.identity_pb2 import ROLE_ADMIN, ROLE_CODE
 from deviced_server.core.executor import key_of
+from deviced_server.core.identity import caller
 from deviced_server.core.runtime import Runtime
 
 
@@ -12,15 +15,19 @@ class ExecutorService:
     async def GetOrCreateExecutor(
         self, request: pb.GetOrCreateExecutorRequest
     ) -> pb.GetOrCreateExecutorResponse:
-        executor = await self._runtime.get_or_create_executor(request.device, request.sandbox)
+        if sandbox_of := caller.get() if request.sandbox else None:
+            sandbox_of.need(ROLE_CODE, "a sandbox")
+        executor = await self._runtime.get_or_create_executor(request.device, sandbox_of)
         return pb.GetOrCreateExecutorResponse(executor=executor.info)
 
     async def GetExecutor(self, request: pb.GetExecutorRequest) -> pb.GetExecutorResponse:
-        key = key_of(self._runtime.devices.lookup(request.device), request.sandbox)
+        device = self._runtime.devices.lookup(request.device)
+        key = key_of(device, caller.get() if request.sandbox else None)
         return pb.GetExecutorResponse(executor=self._runtime.executors.get(key).info)
 
     async def ListExecutors(self, request: pb.ListExecutorsRequest) -> pb.ListExecutorsResponse:
-        return pb.ListExecutorsResponse(executors=[each.info for each in self._runtime.executors])
+        seen = (each.info for each in self._runtime.executors if each.is_seen_by(caller.get()))
+        return pb.ListExecutorsResponse(executors=seen)
 
     async def GetExecutorStats(
         self, request: pb.GetExecutorStatsRequest
@@ -29,5 +36,17 @@ class ExecutorService:
         return pb.GetExecutorStatsResponse(stats=(await executor.stats()).totals)
 
     async def CloseExecutor(self, request: pb.CloseExecutorRequest) -> pb.CloseExecutorResponse:
-        await self._runtime.executor(request.executor_id).link.close("was closed on request")
+        if not (executor := self._runtime.executor(request.executor_id)).sandbox_of:
+            caller.get().need(ROLE_ADMIN, "closing a shared executor")
+        await executor.link.close("was closed on request")
         return pb.CloseExecutorResponse()
+
+    async def DrainDevice(self, request: pb.DrainDeviceRequest) -> pb.DrainDeviceResponse:
+        limits.check_seconds("a deadline", request.deadline_seconds, limits.MAX_LEASE_SECONDS)
+        device = self._runtime.devices.lookup(request.device)
+        in_time = await self._runtime.drain_device(device, request.deadline_seconds)
+        return pb.DrainDeviceResponse(in_time=in_time)
+
+    async def ResumeDevice(self, request: pb.ResumeDeviceRequest) -> pb.ResumeDeviceResponse:
+        self._runtime.resume_device(self._runtime.devices.lookup(request.device))
+        return pb.ResumeDeviceResponse()

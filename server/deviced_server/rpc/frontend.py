@@ -9,15 +9,18 @@ from grpc_reflection.v1alpha import reflection
 
 from deviced.common import limits
 from deviced.common.address import KEEPALIVE_OPTIONS, LARGE_FRAMES, Address, UnixAddress
+from deviced_server.core.identity import Identity
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc import listeners
 from deviced_server.rpc.arrays import ArrayService
-from deviced_server.rpc.auth import TokenGuard
+from deviced_server.rpc.auth import Guard
 from deviced_server.rpc.containers import ContainerService
 from deviced_server.rpc.devices import DeviceService
 from deviced_server.rpc.executors import ExecutorService
 from deviced_server.rpc.fusion import FusionService
-from deviced_server.rpc.handlers import service_handler
+from deviced_server.rpc.handlers import Context, Observe, service_handler
+from deviced_server.rpc.health import Health
+from deviced_server.rpc.identities import IdentityService
 from deviced_server.rpc.lane import Lane
 from deviced_server.rpc.leases import LeaseService
 from deviced_server.rpc.models import ModelService
@@ -26,6 +29,7 @@ from deviced_server.rpc.queue import QueueService
 from deviced_server.rpc.server import ServerService
 from deviced_server.rpc.streams import EventService, StreamService
 from deviced_server.settings import Settings
+from deviced_server.tls import Tls
 
 _OPTIONS = (
     LARGE_FRAMES,
@@ -34,17 +38,23 @@ _OPTIONS = (
 )
 # A stopped process answers no ping, and must lose nothing.
 _NEVER_PING = (("grpc.keepalive_time_ms", 2**31 - 1),)
+_AGAINST_STRANGERS = (
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_allowed_incoming_connections", 2 * limits.MAX_LEASES),
+)
 _LAST_WORDS_SECONDS = 1.0
 
 
 class Frontend:
     """Each address has a gRPC server of its own, so no TCP call can miss the guard."""
 
-    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings, tls: Tls) -> None:
+        self._tls = tls
         self._runtime = runtime
         self._queue = QueueService(runtime)
         servicers = [
-            ServerService(str(settings.task_name)),
+            server := ServerService(runtime, str(settings.task_name)),
+            IdentityService(runtime.identities),
             DeviceService(runtime),
             ExecutorService(runtime),
             LeaseService(runtime, settings.lane),
@@ -59,14 +69,25 @@ class Frontend:
         ]
         self._servicers = {f"deviced.v1.{type(each).__name__}": each for each in servicers}
         self._settings = settings
-        self._health = health.aio.HealthServicer()
+        self._group = runtime.identities.of_group(settings.socket_group)
+        self.info = server.info
+        self.info.ca = tls.ca
+        self._observe: Observe = lambda method, code, seconds: None
+        self._health = Health(list(self._servicers))
         self._servers: list[grpc.aio.Server | Lane] = []
 
     async def start(self) -> list[Address]:
         """Returns the addresses as bound."""
-        for name in self._servicers:
+        for name in self._health.services:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        return [await self._listen(address) for address in self._settings.listen]
+        if self._settings.metrics:
+            from deviced_server.rpc.metrics import Metrics  # Only those who use it pay for it.
+
+            self._observe = (metrics := Metrics(self._runtime)).observe
+            self.info.metrics_address = str(metrics.serve(self._settings.metrics))
+        addresses = [await self._listen(address) for address in self._settings.listen]
+        self.info.addresses.extend(map(str, addresses))
+        return addresses
 
     async def report_not_serving(self) -> None:
         await self._health.enter_graceful_shutdown()
@@ -75,20 +96,33 @@ class Frontend:
         await asyncio.gather(*(server.stop(_LAST_WORDS_SECONDS) for server in self._servers))
 
     async def _listen(self, address: Address) -> Address:
+        identities, group = self._runtime.identities, self._settings.socket_group
+        is_unix = isinstance(address, UnixAddress)
+        guard = None
+        if group or not is_unix:
+            guard = Guard(identities, self._group if is_unix else None, self._observe)
+
+        def identify(context: Context) -> Identity:
+            return guard.identify(context.invocation_metadata()) if guard else identities.owner
+
+        options = _OPTIONS + (_NEVER_PING if is_unix else KEEPALIVE_OPTIONS + _AGAINST_STRANGERS)
+        server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
         if isinstance(address, UnixAddress):
-            server = grpc.aio.server(options=_OPTIONS + _NEVER_PING)
             listeners.bind_unix(server, address)
             if self._settings.lane:
                 self._servers.append(Lane(self._runtime, self._queue, listeners.bind_lane(address)))
+            if group:
+                listeners.open_to_group(address, group)
         else:
-            guard = TokenGuard(self._settings.admin_token)
-            server = grpc.aio.server(options=_OPTIONS + KEEPALIVE_OPTIONS, interceptors=[guard])
-            key_pair = self._settings.tls_key_pair
+            key_pair = self._tls.key_pair_for(address)
             tls = grpc.ssl_server_credentials([key_pair]) if key_pair else None
             address = listeners.bind_tcp(server, address, tls)
         find = descriptor_pool.Default().FindServiceByName
         server.add_generic_rpc_handlers(
-            [service_handler(find(name), servicer) for name, servicer in self._servicers.items()]
+            [
+                service_handler(find(name), x, identify, self._observe)
+                for name, x in self._servicers.items()
+            ]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [*self._servicers, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -3,23 +3,27 @@
 from deviced.common import limits
 from deviced.v1 import fusion_pb2 as pb
 from deviced.v1.primitive_pb2 import GraphDescriptor
+from deviced_server.core.identity import caller
 from deviced_server.executor.link_pb2 import AnalysisKey, Call, Explain, NewAnalyses
 from deviced_server.rpc.forwarder import Forwarder
 
 
 class FusionService(Forwarder):
     async def Explain(self, request: pb.ExplainRequest) -> pb.ExplainResponse:
-        call = Call(explain=Explain(graph=_encoded(request.graph), measure=request.measure))
-        if request.scope.lease_id:
-            return (await self._ask(request.scope, call)).explanation
-        return (await self._runtime.executor(request.scope.executor_id).link.ask(call)).explanation
+        place = (await self._runtime.executor_in(request.scope)).compartment(caller.get())
+        wanted = Explain(graph=_encoded(request.graph), measure=request.measure, terms=place.terms)
+        async with place.identity.building():
+            if request.scope.lease_id:
+                return (await self._ask(request.scope, Call(explain=wanted))).explanation
+            return (await place.executor.link.ask(Call(explain=wanted))).explanation
 
     async def CreateFusionAnalyses(
         self, request: pb.CreateFusionAnalysesRequest
     ) -> pb.CreateFusionAnalysesResponse:
         graph = _encoded(request.graph)
         wanted = NewAnalyses(handle=request.analyses, graph=graph, capacity=request.capacity)
-        await self._ask(request.scope, Call(new_analyses=wanted))
+        async with caller.get().building():
+            await self._ask(request.scope, Call(new_analyses=wanted))
         return pb.CreateFusionAnalysesResponse()
 
     async def GetFusionAnalysis(

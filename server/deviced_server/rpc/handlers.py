@@ -5,6 +5,7 @@ streamed responses also takes the function that sends them.
 """
 
 import contextvars
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar, cast
 
@@ -15,11 +16,15 @@ from google.protobuf.message_factory import GetMessageClass
 
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.status import to_status
+from deviced_server.core.identity import OWNER, Identity, caller
+from deviced_server.rpc.roles import role_for
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 Send = Callable[[T], Awaitable[None]]
 Context = grpc.aio.ServicerContext[Any, Any]
+Identify = Callable[[Context], Identity]
+Observe = Callable[[str, grpc.StatusCode, float], None]  # A method, its outcome and its seconds.
 
 current_call: contextvars.ContextVar[Context] = contextvars.ContextVar("current_call")
 
@@ -31,8 +36,13 @@ _HANDLER_KINDS = {
 }
 
 
-def service_handler(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-    handlers = {each.name: _handler(each, getattr(servicer, each.name)) for each in service.methods}
+def service_handler(
+    service: ServiceDescriptor, servicer: object, identify: Identify, observe: Observe
+) -> grpc.GenericRpcHandler:
+    handlers = {
+        each.name: _handler(each, getattr(servicer, each.name), identify, observe)
+        for each in service.methods
+    }
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
@@ -43,24 +53,43 @@ async def first_of(requests: AsyncIterator[T]) -> T:
 
 
 def _handler(
-    method: MethodDescriptor, implementation: Callable[..., Awaitable[Message | None]]
+    method: MethodDescriptor,
+    implementation: Callable[..., Awaitable[Message | None]],
+    identify: Identify,
+    observe: Observe,
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    request_type = GetMessageClass(method.input_type)
+    name, request_type, role = (
+        method.name,
+        GetMessageClass(method.input_type),
+        role_for(method.name),
+    )
     streams_requests, streams_responses = method.client_streaming, method.server_streaming
+
+    def call(received: Any, context: Context) -> Awaitable[Message | None]:
+        request = (
+            Requests(context, request_type) if streams_requests else parse(request_type, received)
+        )
+        return (
+            implementation(request, context.write) if streams_responses else implementation(request)
+        )
 
     async def handle(received: Any, context: Context) -> Message | None:
         current_call.set(context)
+        started, code = time.monotonic(), grpc.StatusCode.CANCELLED
         try:
-            request = (
-                Requests(context, request_type)
-                if streams_requests
-                else parse(request_type, received)
-            )
-            if streams_responses:
-                return await implementation(request, context.write)
-            return await implementation(request)
+            caller.set(identity := identify(context))
+            identity.need(role, name)
+            if identity.name == OWNER:  # It has no bounds, and cannot be revoked.
+                response = await call(received, context)
+            else:
+                async with identity.calling():
+                    response = await call(received, context)
+            code = grpc.StatusCode.OK
+            return response
         except Error as error:
-            status = to_status(error)
+            code, status = error.code, to_status(error)
+        finally:
+            observe(name, code, time.monotonic() - started)
         # Outside the except block, whose traceback would keep the call's arrays alive.
         return await context.abort(*status)
 

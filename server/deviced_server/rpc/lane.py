@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import socket
+import struct
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TypeVar
@@ -61,8 +62,11 @@ class Lane:
                 request = parse(LaneRequest, await self._receive(connection, size))
                 if request.attach:
                     return await self._attach(connection)
-                await self._share(connection, request)
                 last = LaneResponse(is_last=True)
+                if request.ticket:
+                    last.ticket = self._runtime.identities.ticket_for(_user_at(connection))
+                else:
+                    await self._share(connection, request)
             except Error as error:
                 last = LaneResponse(is_last=True, error=error.to_proto())
             return await self._loop.sock_sendall(connection, frame(last.SerializeToString()))
@@ -85,8 +89,9 @@ class Lane:
                     tenancy.free([request.region.region])
                     raise
             elif request.HasField("views"):
-                containers, views = tenancy.executor.containers, request.views
-                for name, array in containers.arrays(views.container, views.names).items():
+                reader, views = tenancy.lease.identity, request.views
+                containers, container = tenancy.executor.readable(reader, views.container)
+                for name, array in containers.arrays(container, views.names).items():
                     memfd = await tenancy.executor.share(array)
                     await self._send(connection, LaneResponse(name=name, spec=array.spec), memfd)
             else:
@@ -187,6 +192,12 @@ class _Call(asyncio.Protocol, AsyncIterator[AttachRequest]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._serving.cancel()
+
+
+def _user_at(connection: socket.socket) -> int:
+    credentials = struct.Struct("iII")  # The process, user and group.
+    told = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return int(credentials.unpack(told)[1])
 
 
 def _checked_size(header: bytes | bytearray) -> int:

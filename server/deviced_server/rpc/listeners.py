@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,13 @@ def bind_lane(address: UnixAddress) -> socket.socket:
         listener.bind(str(address.lane_path))
         listener.listen(socket.SOMAXCONN)
     return listener
+
+
+def open_to_group(address: UnixAddress, group: str) -> None:
+    with _explained(address):
+        for path in (address.lane_path, address.path):
+            shutil.chown(path, group=group)
+            path.chmod(0o660)
 
 
 def bind_tcp(

@@ -7,9 +7,11 @@ from deviced.common import chunks, limits
 from deviced.common.errors import InvalidArgument
 from deviced.common.model import OnnxModel
 from deviced.v1 import model_pb2 as pb
+from deviced.v1.lease_pb2 import CreateLeaseRequest
 from deviced.v1.primitive_pb2 import Primitive as PrimitiveInfo
 from deviced.v1.queue_pb2 import Batch, NewStream
 from deviced_server.core import models, transfers
+from deviced_server.core.identity import caller
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.core.runtime import Runtime
 from deviced_server.core.tenancy import Tenancy
@@ -37,21 +39,21 @@ class ModelService:
             async for each in requests:
                 yield each.data
 
-        executor = await self._runtime.executor_in(first.request.scope)
-        loaded = await models.load(self._runtime.primitives, executor, model, data())
+        place = await self._primitives.place_of(first.request.scope)
+        loaded = await models.load(self._runtime.primitives, place, model, data())
         return pb.UploadModelResponse(
-            response=self._primitives.respond(first.request, executor, *loaded)
+            response=self._primitives.respond(first.request, place, *loaded)
         )
 
     async def Run(self, request: pb.RunRequest) -> pb.RunResponse:
-        executor = await self._runtime.get_or_create_executor(request.device, sandbox=False)
-        model = executor.containers.get(request.container, request.name)
+        executor = await self._runtime.get_or_create_executor(request.device)
+        containers, container = executor.readable(caller.get(), request.container)
+        model = containers.get(container, request.name)
         if not isinstance(model, Primitive) or not model.is_model:
             raise InvalidArgument(f"{request.name!r} is not a model", "NOT_A_MODEL")
         batch, outputs = _batch_for(model.info, request)
-        lease = self._runtime.leases.create(
-            f"Run {request.name}"[:200], 0, current_call.get().peer(), 0
-        )
+        wanted = CreateLeaseRequest(name=f"Run {request.name}"[:200])
+        lease = self._runtime.leases.create(caller.get(), wanted, current_call.get().peer())
         try:
             async with lease.call():
                 tenancy = lease.tenancy(executor)

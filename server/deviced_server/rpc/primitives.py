@@ -2,7 +2,9 @@
 
 from deviced.common.errors import NotFound
 from deviced.v1 import primitive_pb2 as pb
-from deviced_server.core.executor import Executor
+from deviced.v1.lease_pb2 import Scope
+from deviced_server.core.compartment import Compartment
+from deviced_server.core.identity import caller
 from deviced_server.core.primitive_cache import Primitive
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc.paging import numeric_key, page
@@ -16,38 +18,42 @@ class PrimitiveService:
     async def GetOrCreatePrimitive(
         self, request: pb.GetOrCreatePrimitiveRequest
     ) -> pb.GetOrCreatePrimitiveResponse:
-        executor = await self._runtime.executor_in(request.scope)
-        built = await self._cache.get_or_create(executor, request.primitive_descriptor)
-        return self.respond(request, executor, *built)
+        place = await self.place_of(request.scope)
+        built = await self._cache.get_or_create(place, request.primitive_descriptor)
+        return self.respond(request, place, *built)
+
+    async def place_of(self, scope: Scope) -> Compartment:
+        return (await self._runtime.executor_in(scope)).compartment(caller.get())
 
     def respond(
         self,
         request: pb.GetOrCreatePrimitiveRequest,
-        executor: Executor,
+        place: Compartment,
         primitive: Primitive,
         status: pb.CacheStatus.ValueType,
     ) -> pb.GetOrCreatePrimitiveResponse:
-        self._hold(request, executor, primitive)
+        self._hold(request, place, primitive)
         return pb.GetOrCreatePrimitiveResponse(primitive=primitive.describe(), cache_status=status)
 
     async def GetPrimitive(self, request: pb.GetPrimitiveRequest) -> pb.GetPrimitiveResponse:
-        executor = await self._runtime.executor_in(request.scope)
-        primitive = await self._cache.get(executor, request.primitive_descriptor)
+        place = await self.place_of(request.scope)
+        primitive = await self._cache.get(place, request.primitive_descriptor)
         if primitive is None:
             message = "the primitive is not cached; get_or_create_primitive builds it"
             raise NotFound(message, "NOT_CACHED")
-        self._hold(request, executor, primitive)
+        self._hold(request, place, primitive)
         return pb.GetPrimitiveResponse(primitive=primitive.describe())
 
     async def HasPrimitive(self, request: pb.HasPrimitiveRequest) -> pb.HasPrimitiveResponse:
-        executor = await self._runtime.executor_in(request.scope)
-        return pb.HasPrimitiveResponse(
-            cached=self._cache.has(executor, request.primitive_descriptor)
-        )
+        place = await self.place_of(request.scope)
+        return pb.HasPrimitiveResponse(cached=self._cache.has(place, request.primitive_descriptor))
 
     async def ListPrimitives(self, request: pb.ListPrimitivesRequest) -> pb.ListPrimitivesResponse:
         infos, token = page(
-            {numeric_key(each.serial): each.describe() for each in self._cache},
+            {
+                numeric_key(each.serial): each.describe()
+                for each in self._cache.of_identity(caller.get().key)
+            },
             request,
             pb.Primitive.ByteSize,
         )
@@ -73,9 +79,9 @@ class PrimitiveService:
     def _hold(
         self,
         request: pb.GetOrCreatePrimitiveRequest | pb.GetPrimitiveRequest,
-        executor: Executor,
+        place: Compartment,
         primitive: Primitive,
     ) -> None:
         if request.hold:
             lease = self._runtime.leases.get(request.scope.lease_id)
-            lease.tenancy(executor).hold(primitive, request.hold)
+            lease.tenancy(place.executor).hold(primitive, request.hold)

@@ -11,6 +11,9 @@ from deviced_server.core.mailbox import Mailbox
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc.handlers import Send, first_of
 
+# A resumable client keeps each batch until it hears that it came.
+_MOST_UNTOLD_BYTES = 64 * limits.KIB
+
 
 class QueueService:
     def __init__(self, runtime: Runtime) -> None:
@@ -27,8 +30,9 @@ class QueueService:
     ) -> None:
         first = await first_of(requests)
         lease = self._leases.get(first.lease_id)
-        with lease.attach() as mailbox:
-            await send(pb.AttachResponse())
+        async with lease.attach(first.resumable) as mailbox:
+            for response in (b"", *mailbox.missed(first.received)):
+                await send(response)
             reading = asyncio.create_task(self._read(lease, first, requests, mailbox))
             try:
                 await mailbox.deliver(send)
@@ -44,11 +48,19 @@ class QueueService:
     ) -> None:
         try:
             async with lease.submitting:
+                untold = 0
                 while request is not None:
                     batches = request.batches[:]
                     limits.check_count("batches", len(batches), limits.MAX_REQUEST_BATCHES)
                     for batch in batches:
                         await self._dispatcher.post(lease, batch, mailbox)
+                    if mailbox.is_resumable:
+                        mailbox.confirm(request.received)
+                        mailbox.accepted = lease.sequence
+                        untold += request.ByteSize()
+                        if untold > _MOST_UNTOLD_BYTES:
+                            untold = 0
+                            mailbox.nudge()
                     request = await anext(requests, None)
             mailbox.close()
         except Exception as failure:
