@@ -20,7 +20,7 @@ USER 10001
 WORKDIR /home/deviced
 
 # The private socket is always served, for the health check and for `docker exec ... deviced`.
-# Arguments add to it, as in: --listen 0.0.0.0:7411 --tls-cert FILE --tls-key FILE
+# Arguments add to it, as in: --listen 0.0.0.0:7411
 ENV DEVICED_ADDRESS=unix:/home/deviced/server.sock
 EXPOSE 7411
 HEALTHCHECK --interval=30s --timeout=10s --start-period=10s CMD ["deviced", "devices"]

@@ -14,16 +14,9 @@ from deviced.common.ops import OPS
 from deviced.habits.functions import FUNCTIONS
 from support.devices import open_executor
 from support.models import from_the_hub, in_process
+from support.pages import blocks, page
 from support.processes import BIN, ROOT, run
 from support.raw import upload
-
-
-def page(name):
-    return (ROOT / name).read_text()
-
-
-def blocks(name, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page(name))
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/numpy.md"])
@@ -103,4 +96,5 @@ def test_every_limit_is_listed_with_its_value(client):
 def test_every_setting_is_listed():
     flags = re.findall(r"\[(--[\w-]+) ", run(BIN / "deviced-server", "--help").stdout)
     assert len(flags) > 10
-    assert [each for each in flags if f"`{each}`" not in page("docs/server.md")] == []
+    manual = page("docs/server.md") + page("docs/operating.md")
+    assert [each for each in flags if f"`{each}`" not in manual] == []

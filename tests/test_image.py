@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import deviced
-from support.processes import ROOT, run, started
+from support.pages import blocks
+from support.processes import BIN, ROOT, run, started
 from support.tls import make_certificates
 
 pytestmark = [
@@ -54,22 +55,16 @@ def base_image(buildah):
     return "deviced-base"
 
 
-def test_the_image_serves_a_tcp_client(buildah, base_image, short_dir):
+def test_the_image_serves_a_tcp_client(buildah, base_image):
     build = ["build", "--isolation", "chroot", "--format", "docker", "--tag", "deviced"]
     checked(*buildah, *build, "--build-arg", f"BASE_IMAGE={base_image}", ROOT)
     config = json.loads(checked(*buildah, "inspect", "--type=image", "deviced"))["Docker"]["config"]
     container = checked(*buildah, "from", "deviced")
-    short_dir.chmod(0o755)
-    ca, *_ = make_certificates(short_dir)
-    token = uuid.uuid4().hex
-
-    inside = [*buildah, "run", "--isolation", "chroot"]
-    health_check = [*inside, container, "--", *config["Healthcheck"]["Test"][1:]]
+    inside = [*buildah, "run", "--isolation", "chroot", container, "--"]
+    health_check = [*inside, *config["Healthcheck"]["Test"][1:]]
     assert "no deviced server" in run(*health_check).stderr
 
-    mounts = ["--volume", f"{short_dir}:/tls:ro", "--env", f"DEVICED_ADMIN_TOKEN={token}"]
-    flags = ["--listen", "127.0.0.1:0", "--tls-cert", "/tls/cert.pem", "--tls-key", "/tls/key.pem"]
-    with started(*inside, *mounts, container, "--", *config["Entrypoint"], *flags) as running:
+    with started(*inside, *config["Entrypoint"], "--listen", "0.0.0.0:0") as running:
         (server,) = [
             each
             for each in psutil.Process(running.pid).children(recursive=True)
@@ -78,11 +73,9 @@ def test_the_image_serves_a_tcp_client(buildah, base_image, short_dir):
         try:
             assert server.uids().real == 10001
             assert "device:CPU:0" in checked(*health_check)
-            address = running.stdout.readline().split()[-1]
-            with deviced.connect(address, token=token, ca=ca) as client:
-                stream = client.get_or_create_executor("cpu:0").create_stream()
-                spectrum = stream.run("fft", stream.run("matmul", [[1.0, 2.0]], [[1, 0], [0, 1]]))
-                assert stream.download(spectrum).tolist() == [[3, -1]]
+            exports = checked(*inside, "deviced", "token", "create", "laptop", "--host", "127.0.0.1")
+            first_use = blocks("docs/operating.md", "sh")[0].splitlines()[-1]
+            assert checked("bash", "-c", f"{exports}; {BIN}/{first_use}") == "[11 12]"
         finally:
             server.send_signal(signal.SIGTERM)
         assert running.wait(30) == 0

@@ -150,7 +150,7 @@ def test_many_streams_or_a_high_priority_gain_no_more_of_the_device(team, other,
     queue(
         modest.get_or_create_executor("cpu:0"),
         modest.lookup_device("cpu:0").description.core_count,
-        300,
+        2000,
         "default",
     )
 

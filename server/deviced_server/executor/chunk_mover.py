@@ -25,7 +25,7 @@ class ChunkMover:
         """Appends to a pinned upload, and returns before the executor has."""
         rest = memoryview(data)
         while rest:
-            slot = await self._free.get()
+            slot = await self._take_slot()
             part, rest = rest[: len(self._slots[slot])], rest[len(self._slots[slot]) :]
             self._slots[slot][: len(part)] = part
             call = Call(write_chunk=Chunk(pin=pin, slot=slot, size=len(part)))
@@ -33,7 +33,7 @@ class ChunkMover:
 
     async def start_reading(self, pin: int, offset: int, size: int) -> PendingReply:
         """The reply's payload is the chunk, as an encoded DownloadResponse."""
-        slot, pending = await self._free.get(), PendingReply()
+        slot, pending = await self._take_slot(), PendingReply()
 
         def take_out(reply: Reply, _: bytes) -> None:
             pending(reply, chunks.DOWNLOAD.wrap(self._slots[slot][:size]))
@@ -42,3 +42,10 @@ class ChunkMover:
         call = Call(read_chunk=Chunk(pin=pin, slot=slot, size=size, offset=offset))
         self._link.send(call, on_reply=take_out)
         return pending
+
+    async def _take_slot(self) -> int:
+        slot = await self._free.get()
+        if self._link.loss is not None:
+            self._free.put_nowait(slot)  # For the next who waits.
+            self._link.check_alive()
+        return slot

@@ -198,4 +198,5 @@ class Link(asyncio.Protocol):
         self._process.kill()
         self._lose(f"{describe_exit(self._process.wait())} {self._staging.note}".strip())
         self._memfds.close()
+        self._staging.close()
         self._reaped.set()

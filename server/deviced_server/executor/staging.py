@@ -26,6 +26,11 @@ class Staging:
         self.slots = [memory[slot * MAX_CHUNK_BYTES :][:MAX_CHUNK_BYTES] for slot in range(SLOTS)]
         self._note = memory[-_NOTE_BYTES:]
 
+    def close(self) -> None:
+        """Unmaps it now. Its link is in cycles, which could keep it for long."""
+        self.slots.clear()
+        self._note = memoryview(b"")
+
     @property
     def note(self) -> str:
         return bytes(self._note).partition(b"\0")[0].decode(errors="replace")
