@@ -40,9 +40,11 @@ bench-gpu: $(CUDA) $(GPU_PEERS)
 
 # With PEERS= it installs no peer, and skips those that are absent.
 bench: $(ENVIRONMENT) $(PEERS)
+	$(if $(PEERS),$(BIN)/pip install --quiet --editable '.[ray]')
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(CHART)
 	$(BIN)/python benchmarks/fusion.py .venv-peers/bin/python
-	for each in planning opencl models overhead load workloads transfers growth footprint; do \
+	for each in planning opencl models overhead guarded load workloads transfers features on_ray \
+			growth footprint; do \
 		$(BIN)/python benchmarks/$$each.py || exit; \
 	done
 

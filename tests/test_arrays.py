@@ -155,9 +155,9 @@ def test_an_array_of_another_executor_or_client_is_refused(address, client, stre
         client.get_or_create_executor("cpu:1").create_stream().run("add", x, 1)
     with deviced.connect(address) as other:
         foreign = other.get_or_create_executor("cpu:0").create_stream()
-        for use in (foreign.download, foreign.copy_from):
-            with pytest.raises(deviced.InvalidArgument, match="another client"):
-                use(x)
+        with pytest.raises(deviced.InvalidArgument, match="another client"):
+            foreign.download(x)
+        assert foreign.download(foreign.copy_from(x)) == [1]
 
 
 @pytest.mark.parametrize("size", [6, 1 << 20])

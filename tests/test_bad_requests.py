@@ -1,6 +1,5 @@
 """A malformed request gets the right status and a cause, and costs nobody else anything."""
 
-
 import grpc
 import pytest
 

@@ -15,7 +15,7 @@ from deviced.habits.functions import FUNCTIONS
 from support.devices import open_executor
 from support.models import from_the_hub, in_process
 from support.pages import blocks, page
-from support.processes import BIN, ROOT, run
+from support.processes import BIN, run
 from support.raw import upload
 
 

@@ -1,5 +1,6 @@
 import importlib.util
 import re
+import shutil
 import sys
 
 import pytest
@@ -28,3 +29,20 @@ def test_pytorch_workers_use_views_as_weights():
         done.stdout
         == "3 workers agree with the original module, and share 4,268,048 bytes of weights\n"
     ), done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node and npm")
+def test_a_node_client_needs_only_the_protos(team, tmp_path):
+    for folder in ("protos", "examples/node"):
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("node_modules")
+        )
+    installed = run("npm", "install", "--no-audit", cwd=(folder := tmp_path / "examples/node"))
+    assert installed.returncode == 0, installed.stderr
+    token = {"DEVICED_TOKEN": team.operator.tokens.create("node")}
+    for address in (team.operator.address, team.tcp_address):
+        done = run("node", "matmul.js", address, cwd=folder, env=token)
+        assert done.stdout.endswith("CPU:0 2x2 7 10 15 22\n"), done.stderr
+    assert run("node", "matmul.js", address, "gpu:9", cwd=folder, env=token).stderr.startswith(
+        "UNKNOWN_DEVICE "
+    )

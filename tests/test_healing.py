@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import deviced
+from deviced.v1.lease_pb2 import CloseLeaseRequest
 from support.models import dense, in_process
 from support.oracle import assert_same
 from support.processes import is_gone, script, server_process, started, until, wait_until
@@ -318,3 +319,58 @@ def test_waits_yield_to_ctrl_c(short_dir, lane, how):
             wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
             process.send_signal(signal.SIGINT)
             assert process.stdout.readline() == "interrupted\n"
+
+
+def test_timeouts_hold_behind_bytes_that_are_stuck(tcp_address, operator):
+    server = psutil.Process(operator.server_info().pid)
+    client = deviced.connect(tcp_address, token="secret", lease_timeout=1)
+    stream = client.get_or_create_executor("cpu:0").create_stream()
+    server.suspend()
+    try:
+        with pytest.raises(deviced.DeadlineExceeded), deviced.timeout(0.3):  # noqa: PT012
+            while True:
+                stream.upload(np.ones(60_000))
+        with pytest.raises(deviced.DeadlineExceeded):
+            client.list_devices(timeout=0.1)
+        client.close(timeout=0.1)
+    finally:
+        server.resume()
+
+
+def test_a_turn_to_load_ends_with_its_half_open_connection(proxy):
+    def load():
+        proxy.cut(server_knows=False)
+        raise KeyError
+
+    with deviced.connect(proxy.address, token="secret") as client:
+        container = client.get_or_create_executor("cpu:0").container()
+        with pytest.raises(KeyError):
+            container.get_or_create("x", load)
+        wait_until(lambda: client._session.outbox.attempt)
+        assert np.asarray(container.get_or_create("x", lambda: 1, timeout=15)) == 1
+
+
+async def test_async_with_waits_for_a_server_that_has_crashed(server):
+    async with deviced.aio.connect(server.address, token="secret") as client:
+        executor = await client.get_or_create_executor("cpu:0")
+        server.stop(signal.SIGKILL)
+        await until(lambda: not client._session.is_ready())
+        starting = asyncio.create_task(asyncio.to_thread(server.start))
+        async with executor.create_stream() as stream:
+            assert await stream.download(stream.upload(1)) == 1
+        await starting
+
+
+def test_closing_while_healing_leaves_no_lease(tcp_address, operator):
+    for turn in range(30):
+        client = deviced.connect(tcp_address, token="secret", name="closing")
+        operator._session.stubs.leases.CloseLease(
+            CloseLeaseRequest(lease_id=client._session.lease_id),
+            metadata=[("authorization", "Bearer secret")],
+        )
+        wait_until(lambda: not client._session.is_ready())  # noqa: B023
+        (closing := threading.Timer(turn / 10_000, client.close)).start()
+        with contextlib.suppress(deviced.FailedPrecondition):
+            client.list_devices()
+        closing.join()
+    assert "closing" not in [each.name for each in operator.list_clients()]

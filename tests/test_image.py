@@ -5,16 +5,13 @@ import os
 import shutil
 import signal
 import ssl
-import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
-import deviced
 from support.pages import blocks
 from support.processes import BIN, ROOT, run, started
-from support.tls import make_certificates
 
 pytestmark = [
     pytest.mark.image,
@@ -73,7 +70,9 @@ def test_the_image_serves_a_tcp_client(buildah, base_image):
         try:
             assert server.uids().real == 10001
             assert "device:CPU:0" in checked(*health_check)
-            exports = checked(*inside, "deviced", "token", "create", "laptop", "--host", "127.0.0.1")
+            exports = checked(
+                *inside, "deviced", "token", "create", "laptop", "--host", "127.0.0.1"
+            )
             first_use = blocks("docs/operating.md", "sh")[0].splitlines()[-1]
             assert checked("bash", "-c", f"{exports}; {BIN}/{first_use}") == "[11 12]"
         finally:

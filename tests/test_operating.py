@@ -52,6 +52,20 @@ def test_draining_lets_work_end_and_keeps_the_device_closed(team):
         stream.sync()
 
 
+def test_a_drain_that_was_called_off_closes_nothing(team):
+    executor, operator = team.executor_of("alice"), team.operator
+    gate = Gate(stream := executor.create_stream())
+    executor.stats()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        hasty = pool.submit(operator.drain_device, "cpu:0", deadline=2)
+        wait_until(lambda: not operator.lookup_device("cpu:0").healthy)
+        operator.resume_device("cpu:0")
+        patient = pool.submit(operator.drain_device, "cpu:0", deadline=100)
+        assert isinstance(hasty.exception(), deviced.Cancelled)
+        gate.open()
+        assert (stream.download(gate.array), patient.result()) == ([1], True)
+
+
 def test_metrics_count_what_happened(team):
     def scraped():
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

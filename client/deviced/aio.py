@@ -10,16 +10,25 @@ stream.drain()`, as it would with an asyncio.StreamWriter.
 """
 
 import os
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from deviced.objects import client, container, event, executor, fusion, primitive_cache, stream
+from deviced.objects import (
+    client,
+    cluster,
+    container,
+    event,
+    executor,
+    fusion,
+    primitive_cache,
+    stream,
+)
 from deviced.objects.mode import Async, Opening
 from deviced.session.asyncio_transport import AsyncioTransport
 from deviced.session.connection import RECONNECT_SECONDS, Connection
-from deviced.session.endpoint import Endpoint
 
 __all__ = [
     "Client",
+    "Cluster",
     "Container",
     "Event",
     "Executor",
@@ -27,10 +36,12 @@ __all__ = [
     "PrimitiveCache",
     "Stream",
     "connect",
+    "connect_cluster",
 ]
 
 if TYPE_CHECKING:
     Client: TypeAlias = client.Client[Async]
+    Cluster: TypeAlias = cluster.Cluster[Async]
     Container: TypeAlias = container.Container[Async]
     Event: TypeAlias = event.Event[Async]
     Executor: TypeAlias = executor.Executor[Async]
@@ -40,6 +51,7 @@ if TYPE_CHECKING:
 else:  # Plain classes, so that isinstance works.
     from deviced.public import (
         Client,
+        Cluster,
         Container,
         Event,
         Executor,
@@ -62,10 +74,18 @@ def connect(
     """Like `deviced.connect`. Await the result, or use it in `async with`."""
 
     async def open_client() -> Client:
-        endpoint, times = (
-            Endpoint.resolve(address, token, ca),
-            (wait, lease_timeout, reconnect_timeout),
-        )
-        return Client(await Connection.open(AsyncioTransport, endpoint, name, *times))
+        options = address, token, ca, name, wait, lease_timeout, reconnect_timeout
+        return Client(await Connection.open(AsyncioTransport, *options))
 
     return Opening(open_client)
+
+
+def connect_cluster(
+    spec: cluster.Spec, *, answer_timeout: float = cluster.ANSWER_SECONDS, **options: Any
+) -> Opening[Cluster]:
+    """Like `deviced.connect_cluster`. Await the result, or use it in `async with`."""
+
+    async def open_cluster() -> Cluster:
+        return Cluster(AsyncioTransport, spec, answer_timeout, options)
+
+    return Opening(open_cluster)

@@ -17,7 +17,8 @@ _STOP_SECONDS = 15
 def local_server(*, admin_token: str | None = None, **flags: object) -> Iterator[str]:
     """Runs a server for the block, or until this process dies, and yields its first address.
 
-    The flags are those of `deviced-server`, as in `host_devices=2`. A list repeats its flag.
+    The flags are those of `deviced-server`, as in `host_devices=2`. A list repeats its flag, and
+    None leaves it to the server.
     """
     with (
         tempfile.TemporaryDirectory(prefix="deviced-") as home,
@@ -31,7 +32,7 @@ def local_server(*, admin_token: str | None = None, **flags: object) -> Iterator
         }
         command = [sys.executable, "-P", "-m", "deviced_server.main", "--stop-with-stdin"]
         for name, value in (defaults | flags).items():
-            values = value if isinstance(value, list | tuple) else [value]
+            values = value if isinstance(value, list | tuple) else [value] * (value is not None)
             command += [f"--{name.replace('_', '-')}={each}" for each in values]
         environment = os.environ | ({"DEVICED_ADMIN_TOKEN": admin_token} if admin_token else {})
         with subprocess.Popen(

@@ -26,6 +26,7 @@ from deviced.common.spec import Spec
 from deviced.local import local_server
 from deviced.objects.array import Array
 from deviced.objects.client import Client, connect
+from deviced.objects.cluster import Cluster, connect_cluster
 from deviced.objects.container import Container
 from deviced.objects.event import Event
 from deviced.objects.executor import Executor
@@ -43,6 +44,7 @@ __all__ = [
     "Array",
     "Cancelled",
     "Client",
+    "Cluster",
     "Container",
     "DeadlineExceeded",
     "Device",
@@ -74,6 +76,7 @@ __all__ = [
     "Unavailable",
     "Unimplemented",
     "connect",
+    "connect_cluster",
     "local_server",
     "timeout",
     "trace",

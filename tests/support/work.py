@@ -19,7 +19,9 @@ class Gate:
 
     def open(self):
         stream, host = self._stream, np.ones(1, np.float32)
-        sending = uploads.send_chunks(stream._tenancy, *self._queued, host, self.array._spec, None)
+        sending = uploads.send_chunks(
+            stream._tenancy, *self._queued, uploads.chunks_of(host, self.array._spec, None)
+        )
         return stream._session.drive(sending)
 
 

@@ -1,5 +1,6 @@
 """`deviced token` and `deviced whoami`."""
 
+import re
 import shlex
 import socket
 
@@ -34,7 +35,8 @@ def create_token(
     variables = {"DEVICED_TOKEN": client.tokens.create(name, role, **_given(quotas))}
     if address := min(ports, key=lambda each: each.is_local, default=None):
         host = host or (socket.gethostname() if address.host in _EVERYWHERE else address.host)
-        where = host if host.rpartition(":")[2].isdecimal() else f"{host}:{address.port}"
+        host = f"[{host}]" if host.count(":") > 1 and not host.startswith("[") else host
+        where = host if re.search(r":\d+$", host) else f"{host}:{address.port}"
         variables = {"DEVICED_ADDRESS": where, **variables}
         variables |= {"DEVICED_CA": info.ca} if info.ca else {}
     line = " ".join(f"{key}={shlex.quote(value)}" for key, value in variables.items())

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from deviced.cli.output import Report, fields, plain, progress_bar
 from deviced.common.errors import InvalidArgument
 from deviced.common.model import OnnxModel
+from deviced.common.spec import Spec
 from deviced.objects.array import Array
 from deviced.objects.client import Client
 from deviced.objects.container import Storable
@@ -137,10 +138,8 @@ def show_container(client: Client, name: str) -> Report:
     found = []
     own = ("", client.identity().name)
     for executor in (each for each in client.list_executors() if each.identity in own):
-        container = executor.container(name)
-        for key in container.keys():  # noqa: SIM118
-            held = container.get(key)
-            value = held._spec if isinstance(held, Array) else held.descriptor.title
+        for key, held in executor.container(name).describe().items():
+            value = held if isinstance(held, Spec) else held.title
             found.append({"device": executor.device.name, "name": key, "value": str(value)})
     return Report(found, ["device", "name", "value"], "the container is empty or absent")
 

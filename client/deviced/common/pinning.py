@@ -11,20 +11,18 @@ SERVER_NAME = "deviced"  # Each certificate that a server makes for itself has i
 # Besides a file, DEVICED_CA can hold a fingerprint, or a word that turns TLS off.
 PREFIX, PLAINTEXT = "sha256:", "none"
 
-_SECONDS = 10
-
 
 def fingerprint(pem: bytes) -> str:
     return PREFIX + hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem.decode())).hexdigest()
 
 
-def fetch(address: TcpAddress, expected: str) -> bytes:
+def fetch(address: TcpAddress, expected: str, seconds: float | None) -> bytes:
     """Returns the certificate, as a root for gRPC, which cannot pin. It sends nothing else."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     with (
-        socket.create_connection((address.host.strip("[]"), address.port), _SECONDS) as plain,
+        socket.create_connection((address.host.strip("[]"), address.port), seconds) as plain,
         context.wrap_socket(plain) as secured,
     ):
         pem = ssl.DER_cert_to_PEM_cert(secured.getpeercert(binary_form=True) or b"").encode()

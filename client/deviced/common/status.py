@@ -8,16 +8,18 @@ from deviced.v1 import error_pb2
 
 _DOMAIN = "deviced"
 _DETAILS_KEY = "grpc-status-details-bin"
+_REASON_KEY = "deviced-reason"  # For clients that have protos/ alone, and not google/rpc.
 
 
-def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes]]]:
+def to_status(error: Error) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str | bytes], ...]]:
     """Returns the code, details and trailing metadata with which to abort a call."""
     wire = error.to_proto()
     status = status_pb2.Status(code=wire.code, message=wire.message)
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=wire.reason, domain=_DOMAIN, metadata=wire.metadata)
     )
-    return error.code, wire.message, ((_DETAILS_KEY, status.SerializeToString()),)
+    trailers = (_DETAILS_KEY, status.SerializeToString()), (_REASON_KEY, wire.reason)
+    return error.code, wire.message, trailers
 
 
 def from_status(failure: grpc.RpcError) -> Error:

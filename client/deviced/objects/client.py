@@ -28,7 +28,6 @@ from deviced.objects.tokens import Tokens
 from deviced.objects.watch import DeviceWatch
 from deviced.session.blocking_transport import BlockingTransport, run_to_end
 from deviced.session.connection import RECONNECT_SECONDS, Connection
-from deviced.session.endpoint import Endpoint
 from deviced.session.session import Session
 from deviced.v1 import container_pb2, device_pb2, executor_pb2, identity_pb2, lease_pb2, server_pb2
 
@@ -58,11 +57,8 @@ def connect(
             connection drops. Default: 60.
         reconnect_timeout: For how many seconds a call waits for a server that has gone.
     """
-    endpoint = Endpoint.resolve(address, token, ca)
-    opening = Connection.open(
-        BlockingTransport, endpoint, name, wait, lease_timeout, reconnect_timeout
-    )
-    return Client(run_to_end(opening))
+    options = address, token, ca, name, wait, lease_timeout, reconnect_timeout
+    return Client(run_to_end(Connection.open(BlockingTransport, *options)))
 
 
 class Client(Healing[Mode], Scoped[Mode]):
@@ -99,21 +95,24 @@ class Client(Healing[Mode], Scoped[Mode]):
     @waits
     async def list_devices(self, pattern: DeviceLike = "") -> list[Device]:
         """Lists the devices that match a pattern such as "gpu:*", or all of them."""
-        request = device_pb2.ListDevicesRequest(pattern=_name_of(pattern))
+        return await self._list_devices(pattern)
+
+    async def _list_devices(self, pattern: DeviceLike) -> list[Device]:
+        request = device_pb2.ListDevicesRequest(pattern=name_of(pattern))
         response = await self._connection.call(self._stubs.devices.ListDevices, request)
         return [device_record(each) for each in response.devices]
 
     @waits
     async def lookup_device(self, name: DeviceLike) -> Device:
         """Returns the one device of this name, or raises `NotFound`."""
-        request = device_pb2.LookupDeviceRequest(name=_name_of(name))
+        request = device_pb2.LookupDeviceRequest(name=name_of(name))
         response = await self._connection.call(self._stubs.devices.LookupDevice, request)
         return device_record(response.device)
 
     @waits
     async def num_device_type(self, device_type: str) -> int:
         """Counts the devices of a type, such as "GPU"."""
-        request = device_pb2.NumDeviceTypeRequest(device_type=_name_of(device_type))
+        request = device_pb2.NumDeviceTypeRequest(device_type=name_of(device_type))
         return (await self._connection.call(self._stubs.devices.NumDeviceType, request)).count
 
     @waits
@@ -131,7 +130,7 @@ class Client(Healing[Mode], Scoped[Mode]):
     @waits
     async def device_state(self, name: DeviceLike) -> DeviceState:
         """Reads the device's load and sensors, as far as its driver has any."""
-        request = device_pb2.GetDeviceStateRequest(name=_name_of(name))
+        request = device_pb2.GetDeviceStateRequest(name=name_of(name))
         response = await self._connection.call(self._stubs.devices.GetDeviceState, request)
         return state_record(response.state)
 
@@ -140,7 +139,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         session = self._session
         if session.transport.blocks:
             session = session.drive(self._connection.live())
-        return DeviceWatch(session, _name_of(pattern))
+        return DeviceWatch(session, name_of(pattern))
 
     @waits
     async def diagnose(self) -> list[Finding]:
@@ -162,7 +161,10 @@ class Client(Healing[Mode], Scoped[Mode]):
 
         Its sandbox is a second one, for source kernels, whose faults cost the first nothing.
         """
-        request = executor_pb2.GetOrCreateExecutorRequest(device=_name_of(device), sandbox=sandbox)
+        return await self._get_or_create_executor(device, sandbox)
+
+    async def _get_or_create_executor(self, device: DeviceLike, sandbox: bool) -> Executor[Mode]:
+        request = executor_pb2.GetOrCreateExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
         response = await session.call(self._stubs.executors.GetOrCreateExecutor, request)
         await (executor := self._executor(session, response.executor))._renew_primitives()
@@ -171,7 +173,7 @@ class Client(Healing[Mode], Scoped[Mode]):
     @waits
     async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> Executor[Mode]:
         """Returns the device's executor if it is open, and raises `NotFound` otherwise."""
-        request = executor_pb2.GetExecutorRequest(device=_name_of(device), sandbox=sandbox)
+        request = executor_pb2.GetExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
         response = await session.call(self._stubs.executors.GetExecutor, request)
         return self._executor(session, response.executor)
@@ -190,15 +192,13 @@ class Client(Healing[Mode], Scoped[Mode]):
 
         Returns whether the work ended in time. The device stays closed until `resume_device`.
         """
-        request = executor_pb2.DrainDeviceRequest(
-            device=_name_of(device), deadline_seconds=deadline
-        )
+        request = executor_pb2.DrainDeviceRequest(device=name_of(device), deadline_seconds=deadline)
         return (await self._connection.call(self._stubs.executors.DrainDevice, request)).in_time
 
     @waits
     async def resume_device(self, device: DeviceLike) -> None:
         """Lets a drained device be opened again."""
-        request = executor_pb2.ResumeDeviceRequest(device=_name_of(device))
+        request = executor_pb2.ResumeDeviceRequest(device=name_of(device))
         await self._connection.call(self._stubs.executors.ResumeDevice, request)
 
     def _executor(self, session: Session, info: executor_pb2.Executor) -> Executor[Mode]:
@@ -272,7 +272,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         await self._connection.call(self._stubs.leases.EvictClient, request)
 
 
-def _name_of(device: DeviceLike) -> str:
+def name_of(device: DeviceLike) -> str:
     if isinstance(device, Device):
         return device.name
     if isinstance(device, DeviceName):

@@ -138,10 +138,23 @@ class Container(Healing[Mode]):
     @waits
     async def keys(self) -> list[str]:
         """Returns the names, sorted."""
+        return [each.name for each in await self._resources()]
+
+    @waits
+    async def describe(self) -> dict[str, Spec | Descriptor]:
+        """Returns each array's spec and each primitive's descriptor, by name, and holds none."""
+        return {
+            each.name: Spec.from_proto(each.array)
+            if each.HasField("array")
+            else descriptor_from_proto(each.primitive.primitive_descriptor)
+            for each in await self._resources()
+        }
+
+    async def _resources(self) -> list[pb.Resource]:
         tenancy = await self._executor._live()
         request = pb.ListResourcesRequest(executor_id=tenancy.id, container=self.name)
         pages = await tenancy.session.pages(self._stub.ListResources, request, tenancy.queue)
-        return [resource.name for page in pages for resource in page.resources]
+        return [each for page in pages for each in page.resources]
 
     @waits
     async def share(self, identities: str | abc.Iterable[str] = "*") -> None:

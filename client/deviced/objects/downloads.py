@@ -1,5 +1,6 @@
 """Fetches a device's arrays: inside an answer, through shared memory, or in chunks."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from deviced.common import chunks, limits, shared_memory
 from deviced.common.errors import Error, InvalidArgument
 from deviced.common.spec import Spec
-from deviced.objects.uploads import Progress
+from deviced.objects.uploads import Chunks, Progress
 from deviced.session.regions import MIN_REGION_BYTES, Region, Regions
 from deviced.v1 import array_pb2
 
@@ -100,6 +101,20 @@ def _deliver(received: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
     return out
 
 
+async def chunks_from(tenancy: "Tenancy", array: int, timeout: float | None) -> Chunks:
+    session = tenancy.session
+    request = array_pb2.DownloadRequest(scope=tenancy.scope(), array=array)
+    await session.until_attached(tenancy.queue)
+    with session.responses(
+        session.transport.bulk.download, request, timeout, tenancy.queue
+    ) as read:
+        while (encoded := await read()) is not None:
+            yield (
+                chunks.DOWNLOAD.unwrap(encoded)
+                or array_pb2.DownloadResponse.FromString(encoded).data
+            )
+
+
 async def _receive_chunks(
     tenancy: "Tenancy",
     array: int,
@@ -107,17 +122,9 @@ async def _receive_chunks(
     timeout: float | None,
     progress: Progress | None,
 ) -> None:
-    session, unfilled = tenancy.session, shared_memory.bytes_of(into).data
-    request = array_pb2.DownloadRequest(scope=tenancy.scope(), array=array)
-    await session.until_attached(tenancy.queue)
-    with session.responses(
-        session.transport.bulk.download, request, timeout, tenancy.queue
-    ) as read:
-        while (encoded := await read()) is not None:
-            data = (
-                chunks.DOWNLOAD.unwrap(encoded)
-                or array_pb2.DownloadResponse.FromString(encoded).data
-            )
+    unfilled = shared_memory.bytes_of(into).data
+    async with contextlib.aclosing(chunks_from(tenancy, array, timeout)) as source:
+        async for data in source:
             unfilled[: len(data)] = data
             unfilled = unfilled[len(data) :]
             if progress is not None:

@@ -48,7 +48,7 @@ class Handle:
         if self._tenancy is not tenancy:
             tenancy.queue.check_alive()
             if self._tenancy.session is not tenancy.session:
-                why = "another client; clients share through containers"
+                why = "another client; clients share through containers or copy_from"
             else:
                 why = f"another executor than {tenancy!r}; copy_from moves arrays between them"
             raise InvalidArgument(f"{self!r} belongs to {why}", "FOREIGN_HANDLE")

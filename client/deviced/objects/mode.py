@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 from deviced.session import deadline
 from deviced.session.connection import Connection
 from deviced.session.session import Session
+from deviced.session.transport import Transport
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,6 +32,10 @@ class Remote(Generic[Mode]):
     """Something whose methods may wait for the server."""
 
     _session: Session
+
+    @property
+    def _transport(self) -> type[Transport]:
+        return type(self._session.transport)
 
 
 class Healing(Remote[Mode]):
@@ -82,8 +87,8 @@ else:
         @functools.wraps(method)
         def drive(self, /, *arguments, **keywords):
             if keywords and not has_timeout and "timeout" in keywords:
-                return self._session.drive(within(self, *arguments, **keywords))
-            return self._session.drive(method(self, *arguments, **keywords))
+                return self._transport.drive(within(self, *arguments, **keywords))
+            return self._transport.drive(method(self, *arguments, **keywords))
 
         return drive
 
@@ -98,16 +103,16 @@ class Scoped(Remote[Mode]):
     async def _leave(self, *, cleanly: bool) -> None: ...
 
     def __enter__(self) -> Self:
-        if not self._session.transport.blocks:
+        if not self._transport.blocks:
             raise TypeError("this object comes from deviced.aio; use `async with`")
         self._enter()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._session.drive(self._leave(cleanly=kind is None))
+        self._transport.drive(self._leave(cleanly=kind is None))
 
     async def __aenter__(self) -> Self:
-        if self._session.transport.blocks:
+        if self._transport.blocks:
             raise TypeError("this object comes from deviced.connect; use `with`, or deviced.aio")
         self._enter()
         return self

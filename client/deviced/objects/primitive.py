@@ -91,7 +91,15 @@ class Primitive(Handle):
                 container, name = self._found_at
                 fresh = await self._parent.container(container)._get(tenancy, name)
         if not isinstance(fresh, Primitive) or fresh.descriptor != self.descriptor:
-            fresh = await Primitive(self._parent, tenancy, self.descriptor)._get_or_create()
+            try:
+                fresh = await Primitive(self._parent, tenancy, self.descriptor)._get_or_create()
+            except FailedPrecondition as error:
+                if error.reason != NEEDS_BYTES or self._found_at is None:
+                    raise
+                where = "{1!r} in the container {0!r}".format(*self._found_at)
+                raise NotFound(
+                    f"this model was lost, and is no longer {where}", "UNKNOWN_RESOURCE"
+                ) from None
         if self._tenancy.queue.failure is not None:  # Or another thread came first.
             self._captured, self.cache_status = fresh._captured, fresh.cache_status
             self._tenancy, self._handle, fresh._handle = tenancy, fresh._handle, 0

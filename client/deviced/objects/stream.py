@@ -76,7 +76,6 @@ class Stream(Handle, Scoped[Mode]):
         self._last_error: error_pb2.Error | None = None
         self._spent = 0
         self._receipts: deque[Promise] = deque(maxlen=2)
-        self._is_made = lender is not None
         self._has_model = False
         self._bind(tenancy)
 
@@ -95,16 +94,15 @@ class Stream(Handle, Scoped[Mode]):
     def _make(self) -> None:
         settings = NewStream(name=self._name, priority=priority_number(self._priority))
         self._add(Command(stream=self._handle, create=settings))
-        self._is_made = True
 
     async def __aenter__(self) -> Self:
         """Under asyncio, this is the first chance to wait for an executor that was lost."""
-        if self._handle and self._lender is None and not self._session.transport.blocks:
-            if not self._is_made:
-                self._bind(await self.parent._live())
+        is_unused = self._spent <= limits.COMMAND_WEIGHT and not self._receipts and not self._loans
+        if self._handle and self._lender is None and is_unused and not self._transport.blocks:
+            tenancy = await self.parent._live()
+            if tenancy is not self._tenancy:
+                self._bind(tenancy)
                 self._make()
-            elif self._queue.failure is None:
-                await self.parent._renew_primitives()
         return await super().__aenter__()
 
     def __del__(self) -> None:
@@ -326,15 +324,29 @@ class Stream(Handle, Scoped[Mode]):
         return array
 
     def copy_from(self, source: Array) -> Array:
-        """Queues a copy of an array on any of this client's executors. It stays on the server."""
+        """Queues a copy of an array on any executor.
+
+        Within one client it stays on the server. From another, it passes through this process.
+        """
         check_type(source, Array, "copy_from")
-        origin = source._tenancy if source._tenancy.session is self._session else self._tenancy
-        copy = Copy(source_executor_id=origin.id, source_array=source._handle_on(origin))
+        origin, handle, transport = source._tenancy, source._live_handle(), self._session.transport
+        if origin.session.transport.blocks != transport.blocks:
+            raise InvalidArgument(
+                "one of these clients is asyncio's, and one is not", "FOREIGN_HANDLE"
+            )
         array, command = self._declare(source._spec)
         command.upload.chunked = True
-        copy.array = array._handle
-        self._session.outbox.flush(frees=False)  # The source's command must go first.
-        self._queue.copy(command, copy)
+        if origin.session is self._session:
+            self._session.outbox.flush(frees=False)  # The source's command must go first.
+            self._queue.copy(
+                command,
+                Copy(array=array._handle, source_executor_id=origin.id, source_array=handle),
+            )
+        else:
+            relayed = uploads.send_chunks(
+                self._tenancy, command, self._queue.send(command), source._chunks()
+            )
+            transport.start(relayed)
         self._spend(uploads.bulk_weight(array._spec))
         return array
 

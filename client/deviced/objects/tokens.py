@@ -49,7 +49,7 @@ class Tokens(Healing[Mode]):
 def _quotas(given: dict[str, int]) -> pb.Quotas:
     try:
         if not all(given.values()):
-            raise ValueError("none can be 0")
+            raise ValueError("none can be 0; to lift one, make it large")
         return pb.Quotas(**given)
     except (TypeError, ValueError) as cause:
         names = ", ".join(pb.Quotas.DESCRIPTOR.fields_by_name)

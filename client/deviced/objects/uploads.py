@@ -1,6 +1,6 @@
 """Sends NumPy arrays to a device: inside a batch, through shared memory, or in chunks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Called with the number of bytes that have moved since its last call.
 Progress = Callable[[int], object]
+Chunks = AsyncGenerator[bytes | memoryview, None]
 
 _INLINE_BYTES = 1 * limits.MIB
 # Bytes outside a batch land in device memory, which has a limit of its own, so they weigh less.
@@ -63,52 +64,61 @@ def upload(
         if not transport.blocks:
             host = host.astype(spec.dtype, order="C")  # A snapshot, as it is sent later.
         command.upload.chunked = True
-        transport.start(send_chunks(tenancy, command, queue.send(command), host, spec, progress))
+        source = chunks_of(host, spec, progress)
+        transport.start(send_chunks(tenancy, command, queue.send(command), source))
         return bulk_weight(spec)
     if progress is not None:
         progress(spec.nbytes)
     return weight
 
 
-async def send_chunks(
-    tenancy: "Tenancy",
-    command: Command,
-    after: int,
-    host: NDArray[Any],
-    spec: Spec,
-    progress: Progress | None,
-) -> None:
+async def chunks_of(host: NDArray[Any], spec: Spec, progress: Progress | None) -> Chunks:
+    # The iterator gathers strided and byte-swapped data a chunk at a time.
+    parts = np.nditer(  # type: ignore[call-overload]
+        host,
+        ["external_loop", "buffered"],
+        [["readonly", "contig"]],
+        [spec.dtype],
+        order="C",
+        buffersize=limits.MAX_CHUNK_BYTES // spec.dtype.itemsize,
+    )
+    complaint = None
+    for part in parts:
+        yield shared_memory.bytes_of(part).data
+        try:
+            if progress is not None and complaint is None:
+                progress(part.nbytes)
+        except Exception as raised:  # It must not cut the upload off.
+            complaint = raised
+    if complaint is not None:
+        raise complaint
+
+
+async def send_chunks(tenancy: "Tenancy", command: Command, after: int, source: Chunks) -> None:
+    """Fills the array that the command, in the batch `after`, has declared."""
     session = tenancy.session
     complaints: list[Exception] = []
 
-    def requests() -> Iterator[bytes]:
+    async def requests() -> AsyncIterator[bytes]:
         scope = lease_pb2.Scope(lease_id=session.lease_id, executor_id=tenancy.id, after=after)
         yield array_pb2.UploadRequest(scope=scope, array=command.upload.array).SerializeToString()
-        # The iterator gathers strided and byte-swapped data a chunk at a time.
-        parts = np.nditer(  # type: ignore[call-overload]
-            host,
-            ["external_loop", "buffered"],
-            [["readonly", "contig"]],
-            [spec.dtype],
-            order="C",
-            buffersize=limits.MAX_CHUNK_BYTES // spec.dtype.itemsize,
-        )
-        for part in parts:
-            yield chunks.UPLOAD.wrap(shared_memory.bytes_of(part).data)
-            try:
-                if progress is not None and not complaints:
-                    progress(part.nbytes)
-            except Exception as complaint:  # gRPC would swallow it, and cut the upload off.
-                complaints.append(complaint)
+        try:
+            async for chunk in source:
+                yield chunks.UPLOAD.wrap(chunk)
+        except Exception as complaint:  # gRPC would swallow it.
+            complaints.append(complaint)
+            if isinstance(complaint, Error):
+                yield array_pb2.UploadRequest(abandon=str(complaint)).SerializeToString()
 
     try:
-        await tenancy.call(session.transport.bulk.upload, requests())
+        await tenancy.call(session.transport.bulk.upload, session.transport.as_requests(requests()))
     except BaseException as failure:
         # Unless the server itself refused, it may not have heard of the call, and the stream
         # would wait for ever.
         was_refused = isinstance(failure, Error) and failure.reason != failure.code.name
         if not was_refused and tenancy.queue.failure is None:
             tenancy.queue.add(Command(stream=command.stream, cancel=Cancel()))
-        raise
+        if not (was_refused and complaints):
+            raise
     if complaints:
         raise complaints[0]

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -41,7 +41,16 @@ class AsyncioTransport(Transport):
         self._lane: asyncio.Transport | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def drive(self, steps: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    @staticmethod
+    async def gather(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        return await asyncio.gather(*jobs)
+
+    @staticmethod
+    def as_requests(requests: AsyncIterator[T]) -> AsyncIterator[T]:
+        return requests
+
+    @staticmethod
+    def drive(steps: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return steps
 
     def start(self, steps: Coroutine[Any, Any, None]) -> None:

@@ -1,17 +1,20 @@
 """Waits by blocking the calling thread, over gRPC's blocking API."""
 
 import contextlib
+import contextvars
 import itertools
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, TypeVar
 
 import grpc
 
+from deviced.common.errors import Cancelled, DeadlineExceeded
 from deviced.common.lane import frame
 from deviced.session.endpoint import Channel
 from deviced.session.lane_reader import LaneReader
@@ -21,6 +24,7 @@ from deviced.session.transport import RESUME_PAUSE_SECONDS, Responses, Transport
 from deviced.v1.queue_pb2 import AttachRequest
 
 T = TypeVar("T")
+_MOST_AT_ONCE = 64
 _Signals = SimpleQueue[Literal["send", "flush later", "hang up"]]
 
 
@@ -46,14 +50,40 @@ class BlockingTransport(Transport):
 
     drive = staticmethod(run_to_end)
 
+    @staticmethod
+    async def gather(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        threads = ThreadPoolExecutor(_MOST_AT_ONCE, "deviced")
+        started = [threads.submit(contextvars.copy_context().run, run_to_end, x) for x in jobs]
+        threads.shutdown(wait=False)  # Ctrl-C need not wait for them.
+        return [each.result() for each in started]
+
+    @staticmethod
+    def as_requests(requests: AsyncIterator[T]) -> Iterator[T]:
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                yield run_to_end(requests.__anext__())  # type: ignore[arg-type]
+
     def start(self, steps: Coroutine[Any, Any, None]) -> None:
         self.drive(steps)
 
     async def call(self, method: Callable[..., T], request: Any, **options: Any) -> T:
         try:
-            return method(request, metadata=self.metadata, **options)
+            if (seconds := options.get("timeout")) is None or not self.resume_seconds:
+                return method(request, metadata=self.metadata, **options)
+            # gRPC overruns a deadline while earlier bytes are stuck in a TCP connection.
+            pending = method.future(request, metadata=self.metadata, **options)  # type: ignore[attr-defined]
+            try:
+                return pending.result(seconds)  # type: ignore[no-any-return]
+            finally:
+                pending.cancel()
+        except grpc.FutureTimeoutError:
+            raise DeadlineExceeded("the server did not answer in time") from None
         except grpc.RpcError as failure:
             raise self.endpoint.explain(failure) from None
+        except ValueError:
+            if not self._is_hung_up:
+                raise
+            raise Cancelled("the client was closed during this call") from None
 
     @contextlib.contextmanager
     def responses(

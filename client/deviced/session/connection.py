@@ -1,12 +1,14 @@
 """A client's way to one server, over as many leases as it takes."""
 
 import asyncio
+import contextlib
 import contextvars
 import os
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,6 +25,7 @@ T = TypeVar("T")
 RECONNECT_SECONDS = 30.0
 
 _RETRY_SECONDS = 0.05
+_PIN_SECONDS = 20
 
 
 class Connection:
@@ -44,19 +47,26 @@ class Connection:
     async def open(
         cls,
         kind: type[Transport],
-        endpoint: Endpoint,
-        name: str | None,
-        wait: float,
-        lease_timeout: float | None,
-        reconnect_timeout: float,
+        address: str | None,
+        token: str | None = None,
+        ca: str | os.PathLike[str] | bytes | None = None,
+        name: str | None = None,
+        wait: float = 0,
+        lease_timeout: float | None = None,
+        reconnect_timeout: float = RECONNECT_SECONDS,
     ) -> Self:
+        endpoint = Endpoint.resolve(address, token, ca)
         name = Path(sys.argv[0]).name if name is None else name
         limits.check_name("a client's name", name)
         wanted = CreateLeaseRequest(name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0)
         give_up = time.monotonic() + wait
         if endpoint.is_pinned:
             endpoint = await _persist(
-                kind, lambda: kind.offload(endpoint.with_certificate), give_up
+                kind,
+                lambda: kind.offload(
+                    partial(endpoint.with_certificate, deadline.left(_PIN_SECONDS))
+                ),
+                give_up,
             )
         self = cls(kind, Channel(endpoint, kind.api), wanted, reconnect_timeout)
         try:
@@ -95,6 +105,9 @@ class Connection:
 
     async def close(self) -> None:
         if await self.session.close():
+            with contextlib.suppress(DeadlineExceeded):
+                while self._healing.locked():  # Its new lease must be closed on this channel.
+                    await _pause(self._kind)
             await self._channel.close()
 
     async def _heal(self, old: Session, give_up: float) -> Session:

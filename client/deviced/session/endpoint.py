@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import inspect
 import os
 import re
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +22,7 @@ from deviced.common.address import (
 )
 from deviced.common.errors import Error, InvalidArgument, Unavailable
 from deviced.common.status import from_status
+from deviced.session import deadline
 from deviced.v1 import (
     array_pb2,
     container_pb2_grpc,
@@ -38,6 +39,7 @@ from deviced.v1 import (
     stream_pb2_grpc,
 )
 
+_CLOSE_SECONDS = 5
 _TRUST = re.compile(f"{pinning.PREFIX}.*|{pinning.PLAINTEXT}", re.IGNORECASE)
 _OPTIONS = (
     LARGE_FRAMES,
@@ -88,11 +90,11 @@ class Endpoint:
     def is_pinned(self) -> bool:
         return self.trust.startswith(pinning.PREFIX) and isinstance(self.address, TcpAddress)
 
-    def with_certificate(self) -> Self:
+    def with_certificate(self, seconds: float | None) -> Self:
         """It blocks."""
         assert isinstance(self.address, TcpAddress)
         try:
-            return dataclasses.replace(self, ca=pinning.fetch(self.address, self.trust))
+            return dataclasses.replace(self, ca=pinning.fetch(self.address, self.trust, seconds))
         except OSError as cause:
             raise self.unreachable(str(cause)) from None
 
@@ -144,8 +146,11 @@ class Channel:
         return BulkStubs(self._channel)
 
     async def close(self) -> None:
-        if inspect.isawaitable(closing := self._channel.close()):
-            await closing
+        if isinstance(self._channel, grpc.aio.Channel):
+            await self._channel.close()
+        else:  # It waits for bytes that are stuck on their way to a stopped server.
+            (closing := threading.Thread(target=self._channel.close, daemon=True)).start()
+            closing.join(deadline.left(_CLOSE_SECONDS))
 
 
 class BulkStubs:

@@ -71,8 +71,11 @@ class Session:
             await session.answer(transport.outbox.attached, seconds)
         except BaseException as failure:
             await transport.close()
-            if isinstance(failure, DeadlineExceeded) and deadline.left() != 0:
-                raise transport.endpoint.unreachable(str(failure)) from None
+            if isinstance(failure, DeadlineExceeded):
+                unreachable = transport.endpoint.unreachable(str(failure))
+                raise (
+                    DeadlineExceeded(str(unreachable)) if deadline.left() == 0 else unreachable
+                ) from None
             raise
         return session
 

@@ -8,7 +8,7 @@ import abc
 import math
 import socket
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
@@ -57,8 +57,19 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     async def sleep(seconds: float) -> None: ...
 
+    @staticmethod
     @abc.abstractmethod
-    def drive(self, steps: Coroutine[Any, Any, Any]) -> Any:
+    async def gather(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        """Runs them at the same time."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def as_requests(requests: AsyncIterator[T]) -> Any:
+        """Returns them in the form that a call with streamed requests takes."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def drive(steps: Coroutine[Any, Any, Any]) -> Any:
         """Returns what a waiting method should: the result, or something to await for it."""
 
     @abc.abstractmethod

@@ -25,25 +25,26 @@ _sym_db = _symbol_database.Default()
 from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/array.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/lease.proto\"?\n\tArraySpec\x12\r\n\x05shape\x18\x01 \x03(\x03\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.deviced.v1.DataType\"N\n\rUploadRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x61rray\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x10\n\x0eUploadResponse\"B\n\x0f\x44ownloadRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x61rray\x18\x02 \x01(\x04\"E\n\x10\x44ownloadResponse\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xf3\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0b\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0c\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\r\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0e\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x0f\x32\x9a\x01\n\x0c\x41rrayService\x12\x41\n\x06Upload\x12\x19.deviced.v1.UploadRequest\x1a\x1a.deviced.v1.UploadResponse(\x01\x12G\n\x08\x44ownload\x12\x1b.deviced.v1.DownloadRequest\x1a\x1c.deviced.v1.DownloadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/array.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/lease.proto\"?\n\tArraySpec\x12\r\n\x05shape\x18\x01 \x03(\x03\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.deviced.v1.DataType\"_\n\rUploadRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x61rray\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07\x61\x62\x61ndon\x18\x04 \x01(\t\"\x10\n\x0eUploadResponse\"B\n\x0f\x44ownloadRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x61rray\x18\x02 \x01(\x04\"E\n\x10\x44ownloadResponse\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\xf3\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0b\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0c\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\r\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0e\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x0f\x32\x9a\x01\n\x0c\x41rrayService\x12\x41\n\x06Upload\x12\x19.deviced.v1.UploadRequest\x1a\x1a.deviced.v1.UploadResponse(\x01\x12G\n\x08\x44ownload\x12\x1b.deviced.v1.DownloadRequest\x1a\x1c.deviced.v1.DownloadResponse0\x01\x42\x18P\x01Z\x14\x64\x65viced/v1;devicedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'deviced.v1.array_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=365
-  _globals['_DATATYPE']._serialized_end=736
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024deviced/v1;devicedv1'
+  _globals['_DATATYPE']._serialized_start=382
+  _globals['_DATATYPE']._serialized_end=753
   _globals['_ARRAYSPEC']._serialized_start=62
   _globals['_ARRAYSPEC']._serialized_end=125
   _globals['_UPLOADREQUEST']._serialized_start=127
-  _globals['_UPLOADREQUEST']._serialized_end=205
-  _globals['_UPLOADRESPONSE']._serialized_start=207
-  _globals['_UPLOADRESPONSE']._serialized_end=223
-  _globals['_DOWNLOADREQUEST']._serialized_start=225
-  _globals['_DOWNLOADREQUEST']._serialized_end=291
-  _globals['_DOWNLOADRESPONSE']._serialized_start=293
-  _globals['_DOWNLOADRESPONSE']._serialized_end=362
-  _globals['_ARRAYSERVICE']._serialized_start=739
-  _globals['_ARRAYSERVICE']._serialized_end=893
+  _globals['_UPLOADREQUEST']._serialized_end=222
+  _globals['_UPLOADRESPONSE']._serialized_start=224
+  _globals['_UPLOADRESPONSE']._serialized_end=240
+  _globals['_DOWNLOADREQUEST']._serialized_start=242
+  _globals['_DOWNLOADREQUEST']._serialized_end=308
+  _globals['_DOWNLOADRESPONSE']._serialized_start=310
+  _globals['_DOWNLOADRESPONSE']._serialized_end=379
+  _globals['_ARRAYSERVICE']._serialized_start=756
+  _globals['_ARRAYSERVICE']._serialized_end=910
 # @@protoc_insertion_point(module_scope)

@@ -99,9 +99,12 @@ class UploadRequest(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     ARRAY_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    ABANDON_FIELD_NUMBER: _builtins.int
     array: _builtins.int
     """Read from the first message only."""
     data: _builtins.bytes
+    abandon: _builtins.str
+    """Gives the upload up, and says why. The array and its stream fail with CANCELLED."""
     @_builtins.property
     def scope(self) -> _lease_pb2.Scope:
         """Read from the first message only."""
@@ -112,10 +115,11 @@ class UploadRequest(_message.Message):
         scope: _lease_pb2.Scope | None = ...,
         array: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        abandon: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["scope", b"scope"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["array", b"array", "data", b"data", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon", b"abandon", "array", b"array", "data", b"data", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___UploadRequest: _TypeAlias = UploadRequest  # noqa: Y015

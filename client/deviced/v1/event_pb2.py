@@ -26,13 +26,14 @@ from deviced.v1 import error_pb2 as deviced_dot_v1_dot_error__pb2
 from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/event.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/lease.proto\"B\n\x0fGetEventRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x65vent\x18\x02 \x01(\x04\"B\n\x10GetEventResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"C\n\x10SyncEventRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x65vent\x18\x02 \x01(\x04\")\n\x11SyncEventResponse\x12\x14\n\x0c\x63ompleted_ns\x18\x01 \x01(\x04\x32\x9f\x01\n\x0c\x45ventService\x12\x45\n\x08GetEvent\x12\x1b.deviced.v1.GetEventRequest\x1a\x1c.deviced.v1.GetEventResponse\x12H\n\tSyncEvent\x12\x1c.deviced.v1.SyncEventRequest\x1a\x1d.deviced.v1.SyncEventResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64\x65viced/v1/event.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/lease.proto\"B\n\x0fGetEventRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x65vent\x18\x02 \x01(\x04\"B\n\x10GetEventResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\"C\n\x10SyncEventRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\r\n\x05\x65vent\x18\x02 \x01(\x04\")\n\x11SyncEventResponse\x12\x14\n\x0c\x63ompleted_ns\x18\x01 \x01(\x04\x32\x9f\x01\n\x0c\x45ventService\x12\x45\n\x08GetEvent\x12\x1b.deviced.v1.GetEventRequest\x1a\x1c.deviced.v1.GetEventResponse\x12H\n\tSyncEvent\x12\x1c.deviced.v1.SyncEventRequest\x1a\x1d.deviced.v1.SyncEventResponseB\x18P\x01Z\x14\x64\x65viced/v1;devicedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'deviced.v1.event_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024deviced/v1;devicedv1'
   _globals['_GETEVENTREQUEST']._serialized_start=86
   _globals['_GETEVENTREQUEST']._serialized_end=152
   _globals['_GETEVENTRESPONSE']._serialized_start=154

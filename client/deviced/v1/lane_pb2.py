@@ -27,13 +27,14 @@ from deviced.v1 import error_pb2 as deviced_dot_v1_dot_error__pb2
 from deviced.v1 import lease_pb2 as deviced_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65viced/v1/lane.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/lease.proto\"\xa8\x01\n\x0bLaneRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x10\n\x06\x61ttach\x18\x02 \x01(\x08H\x00\x12\'\n\x06region\x18\x03 \x01(\x0b\x32\x15.deviced.v1.NewRegionH\x00\x12\"\n\x05views\x18\x04 \x01(\x0b\x32\x11.deviced.v1.ViewsH\x00\x12\x10\n\x06ticket\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\")\n\x05Views\x12\x11\n\tcontainer\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"\x84\x01\n\x0cLaneResponse\x12\x0f\n\x07is_last\x18\x01 \x01(\x08\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0e\n\x06ticket\x18\x05 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64\x65viced/v1/lane.proto\x12\ndeviced.v1\x1a\x16\x64\x65viced/v1/array.proto\x1a\x16\x64\x65viced/v1/error.proto\x1a\x16\x64\x65viced/v1/lease.proto\"\xa8\x01\n\x0bLaneRequest\x12 \n\x05scope\x18\x01 \x01(\x0b\x32\x11.deviced.v1.Scope\x12\x10\n\x06\x61ttach\x18\x02 \x01(\x08H\x00\x12\'\n\x06region\x18\x03 \x01(\x0b\x32\x15.deviced.v1.NewRegionH\x00\x12\"\n\x05views\x18\x04 \x01(\x0b\x32\x11.deviced.v1.ViewsH\x00\x12\x10\n\x06ticket\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"/\n\tNewRegion\x12\x0e\n\x06region\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\")\n\x05Views\x12\x11\n\tcontainer\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"\x84\x01\n\x0cLaneResponse\x12\x0f\n\x07is_last\x18\x01 \x01(\x08\x12 \n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.deviced.v1.Error\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x04spec\x18\x04 \x01(\x0b\x32\x15.deviced.v1.ArraySpec\x12\x0e\n\x06ticket\x18\x05 \x01(\tB\x18P\x01Z\x14\x64\x65viced/v1;devicedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'deviced.v1.lane_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024deviced/v1;devicedv1'
   _globals['_LANEREQUEST']._serialized_start=110
   _globals['_LANEREQUEST']._serialized_end=278
   _globals['_NEWREGION']._serialized_start=280

@@ -97,7 +97,8 @@ class Identities:
     def _reload(self) -> None:
         version = self._files.version()
         try:
-            stored = {each.identity.name: each for each in self._files.read()}
+            distinct = {each.sha256: each for each in self._files.read()}  # A file may be a copy.
+            stored = {each.identity.name: each for each in distinct.values()}
         except OSError as cause:  # That may pass, so it revokes nobody.
             logs.warning("cannot read the tokens", cause=cause)
             self._version: object = object()

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import AsyncIterator
+from typing import Any
 
-from deviced.common.errors import PermissionDenied, Unauthenticated
+from deviced.common.errors import PermissionDenied
 from deviced.common.limits import MAX_CALLS, over_quota
 from deviced.v1 import identity_pb2 as pb
 from deviced_server.executor.link_pb2 import Terms
@@ -22,7 +23,7 @@ class Identity:
         self.name = info.name
         self.key = key
         self.info = info
-        self.calls: set[asyncio.Timeout] = set()
+        self.calls: set[asyncio.Task[Any]] = set()
         self.is_revoked = False
         self.leases = 0
         self.primitive_bytes = 0
@@ -51,20 +52,14 @@ class Identity:
             terms.quotas.memory_bytes = memory_limit // 2
         return terms
 
-    @contextlib.asynccontextmanager
-    async def calling(self) -> AsyncIterator[None]:
-        if len(self.calls) >= MAX_CALLS:
+    def admit(self, call: "asyncio.Task[Any]") -> None:
+        if len(self.calls) >= MAX_CALLS and self.name != OWNER:
             raise over_quota(self.name, "calls under way", len(self.calls) + 1, MAX_CALLS)
-        try:
-            async with asyncio.timeout(None) as cut_off:
-                self.calls.add(cut_off)
-                yield
-        except TimeoutError:
-            if not self.is_revoked:
-                raise
-            raise Unauthenticated("the token was revoked") from None
-        finally:
-            self.calls.remove(cut_off)
+        self.calls.add(call)
+
+    def cancel_calls(self) -> None:
+        for call in self.calls:
+            call.cancel()
 
     @contextlib.asynccontextmanager
     async def building(self) -> AsyncIterator[None]:

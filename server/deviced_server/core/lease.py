@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from deviced.common.errors import Cancelled, Error, FailedPrecondition, LeaseExpired, Unavailable
 from deviced.v1 import error_pb2, lease_pb2, queue_pb2
@@ -57,7 +57,7 @@ class Lease:
                 yield
         except TimeoutError:
             self.check_alive()
-            raise
+            raise Unavailable("the call's connection has been replaced") from None
         finally:
             self.calls_in_flight.remove(cut_off)
             self.last_used = time.monotonic()
@@ -110,8 +110,8 @@ class Lease:
         if not (is_resumable and self._mailbox and self._mailbox.is_resumable):
             self.check_detached()
         mailbox = self._mailbox = self._mailbox or Mailbox(self.backlog, is_resumable)
-        if self.attachment and not self.attachment.expired():  # Its connection is likely dead.
-            self.attachment.reschedule(0)
+        if self.attachment:  # Its connection is likely dead, and so are the calls on that.
+            _cut_off([self.attachment, *self.calls_in_flight])
         try:
             async with self._attaching, asyncio.timeout(None) as self.attachment:
                 try:
@@ -157,8 +157,7 @@ class Lease:
             self.forget_executor(executor)
         if self._mailbox is not None:
             self._mailbox.fail(Error.from_proto(self.ending))
-        for cut_off in self.calls_in_flight:
-            cut_off.reschedule(0)
+        _cut_off(self.calls_in_flight)
 
     def _expire_if_unused(self) -> None:
         in_use = self.calls_in_flight or self.attachment
@@ -167,3 +166,9 @@ class Lease:
             self._timer = asyncio.get_running_loop().call_later(left, self._expire_if_unused)
         else:
             self.end(f"it went unused for {self.timeout:g} s")
+
+
+def _cut_off(calls: Iterable[asyncio.Timeout]) -> None:
+    for call in calls:
+        if not call.expired():
+            call.reschedule(0)

@@ -34,11 +34,11 @@ class Leases:
         limits.check_name("a client's name", wanted.name)
         limits.check_seconds("a lease's timeout", wanted.timeout_seconds, limits.MAX_LEASE_SECONDS)
         identity.check("lease_seconds", wanted.timeout_seconds)
-        identity.check("leases", identity.leases + 1)
         if wanted.replaces in self._ended_for_good:
             raise Error.from_proto(self._ended_for_good[wanted.replaces])
         if (earlier := self._by_id.get(wanted.replaces)) and earlier.identity is identity:
             earlier.end("its client has replaced it")
+        identity.check("leases", identity.leases + 1)
         if self.is_draining:
             raise Unavailable("the server is stopping, and takes no new clients", "DRAINING")
         if len(self._by_id) >= limits.MAX_LEASES:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from deviced.common.device_name import BACKENDS
 from deviced.common.errors import (
+    Cancelled,
     DeviceLost,
     Error,
     InvalidArgument,
@@ -69,7 +70,7 @@ class Runtime:
         self.identities = identities
         self.executors_lost = Counter[str]()  # By device.
         identities.on_revoked, identities.on_changed = self._expel, self._tell_terms
-        self._drained: set[str] = set()
+        self._drained: dict[str, object] = {}  # By device, the latest request to drain it.
         self._job = job
         self._settings = settings
         self._preloads = [(devices.lookup(each.device), each) for each in settings.preloads]
@@ -139,18 +140,19 @@ class Runtime:
 
         async def drain_and_close() -> bool:
             in_time = await draining.drain(self._on(device), seconds)
-            if device.name in self._drained:
-                await asyncio.gather(*(each.link.close("was drained") for each in self._on(device)))
+            if self._drained.get(device.name) is not request:
+                raise Cancelled("the device was resumed, or drained anew, meanwhile")
+            await asyncio.gather(*(each.link.close("was drained") for each in self._on(device)))
             return in_time
 
-        self._drained.add(device.name)
+        request = self._drained[device.name] = object()
         self.devices.set_fault(device, _DRAINED)
         logs.info("draining a device", device=device.name, seconds=seconds)
         return await asyncio.shield(self._start(drain_and_close()))
 
     def resume_device(self, device: device_pb2.Device) -> None:
         if device.name in self._drained:
-            self._drained.remove(device.name)
+            del self._drained[device.name]
             self.devices.set_fault(device, "")
             logs.info("device resumed", device=device.name)
             for executor in self._on(device):
@@ -183,14 +185,14 @@ class Runtime:
     def _start(self, chore: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         self._chores.add(task := asyncio.create_task(chore))
         task.add_done_callback(self._chores.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # If unread.
         return task
 
     def _expel(self, identity: Identity) -> None:
         identity.is_revoked = True
         for lease in [each for each in self.leases if each.identity is identity]:
             lease.end("its token was revoked", is_final=True)
-        for cut_off in identity.calls:
-            cut_off.reschedule(asyncio.get_running_loop().time() + _LAST_WORDS_SECONDS)
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, identity.cancel_calls)
         for executor in self._by_id.values():
             if compartment := executor.compartments.pop(identity, None):
                 compartment.containers.lose(Unauthenticated("the token was revoked").to_proto())

@@ -33,7 +33,9 @@ class TokenFiles:
         return None
 
     def read(self) -> Iterator[Token]:
-        for file in sorted(self._directory.glob("*.json")) if self._directory else ():
+        # `glob` would take a folder that cannot be read for an empty one.
+        files = self._directory.iterdir() if self._directory and self._directory.exists() else ()
+        for file in sorted(each for each in files if each.suffix == ".json"):
             try:
                 stored = json.loads(file.read_bytes())
                 identity = json_format.ParseDict(stored["identity"], Identity())

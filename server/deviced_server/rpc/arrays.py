@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from deviced.common import chunks
+from deviced.common.errors import Cancelled
 from deviced.v1 import array_pb2 as pb
 from deviced_server.core import transfers
 from deviced_server.core.runtime import Runtime
@@ -18,9 +19,9 @@ class ArrayService:
         first = await first_of(requests)
 
         async def source(_: pb.ArraySpec) -> AsyncIterator[bytes | memoryview]:
-            yield first.data
+            yield _data_of(first)
             while (encoded := await requests.next_encoded()) is not None:
-                yield chunks.UPLOAD.unwrap(encoded) or parse(pb.UploadRequest, encoded).data
+                yield chunks.UPLOAD.unwrap(encoded) or _data_of(parse(pb.UploadRequest, encoded))
 
         async with self._runtime.tenancy(first.scope) as tenancy:
             await transfers.Writer(tenancy, first.array).fill(source)
@@ -34,3 +35,9 @@ class ArrayService:
                 async for chunk in reader.chunks():
                     await send(head + chunk if head else chunk)
                     head = b""
+
+
+def _data_of(request: pb.UploadRequest) -> bytes:
+    if request.abandon:
+        raise Cancelled(f"the upload was given up: {request.abandon}", "ABANDONED")
+    return request.data

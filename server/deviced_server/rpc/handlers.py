@@ -4,6 +4,7 @@ A servicer has one coroutine per RPC, which takes the request, or an iterator of
 streamed responses also takes the function that sends them.
 """
 
+import asyncio
 import contextvars
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,9 +15,9 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from deviced.common.errors import Error, InvalidArgument
+from deviced.common.errors import Error, InvalidArgument, Unauthenticated
 from deviced.common.status import to_status
-from deviced_server.core.identity import OWNER, Identity, caller
+from deviced_server.core.identity import Identity, caller
 from deviced_server.rpc.roles import role_for
 
 T = TypeVar("T")
@@ -75,15 +76,21 @@ def _handler(
 
     async def handle(received: Any, context: Context) -> Message | None:
         current_call.set(context)
-        started, code = time.monotonic(), grpc.StatusCode.CANCELLED
+        started, code, task = time.monotonic(), grpc.StatusCode.CANCELLED, asyncio.current_task()
+        assert task is not None
         try:
             caller.set(identity := identify(context))
             identity.need(role, name)
-            if identity.name == OWNER:  # It has no bounds, and cannot be revoked.
+            identity.admit(task)
+            try:
                 response = await call(received, context)
-            else:
-                async with identity.calling():
-                    response = await call(received, context)
+            except asyncio.CancelledError:
+                if not identity.is_revoked:
+                    raise
+                task.uncancel()
+                raise Unauthenticated("the token was revoked") from None
+            finally:
+                identity.calls.remove(task)
             code = grpc.StatusCode.OK
             return response
         except Error as error:
