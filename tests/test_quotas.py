@@ -8,7 +8,7 @@ import pytest
 
 import deviced
 from support.models import dense
-from support.processes import wait_until
+from support.processes import until, wait_until
 from support.work import Gate, occupy
 
 MIB = 1 << 20
@@ -99,13 +99,11 @@ async def test_builds_take_turns_and_a_flood_of_them_is_refused(team):
         (process := psutil.Process(executor.pid)).suspend()
         ops = (deviced.Op("zeros", shape=n) for n in range(260))
         builds = [asyncio.create_task(executor.get_or_create_primitive(each)) for each in ops]
-        refused = [
-            await asyncio.gather(x, return_exceptions=True)
-            for x, _ in zip(asyncio.as_completed(builds), range(3), strict=False)
-        ]
+        await until(lambda: sum(each.done() for each in builds) == 3)
+        refused = [each.exception() for each in builds if each.done()]
         process.resume()
         outcomes = await asyncio.gather(*builds, return_exceptions=True)
-    assert all("its quota is 257" in str(each) for (each,) in refused)
+    assert all("its quota is 257" in str(each) for each in refused)
     assert sum(isinstance(each, deviced.Primitive) for each in outcomes) == 257
 
 

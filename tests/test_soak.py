@@ -143,7 +143,7 @@ def test_faults_cost_only_the_requests_in_flight(pytestconfig, short_dir, tmp_pa
     with capfd.disabled():
         print("", dict(blows), dict(outcomes), before, after, sep="\n")
     assert (blows.keys(), proxy.cuts > 1) == (set(BLOWS), True)
-    assert "traceback" not in capfd.readouterr().err.lower()
+    assert [x for x in capfd.readouterr().err.splitlines() if "level=error" in x] == []
     assert outcomes["ok"] > 2 * (outcomes.total() - outcomes["ok"])
     # Pools of threads, and the C library's free memory, keep the size of their busiest moment.
     for name, slack in {"descriptors": 0, "threads": 12, "MiB": 64}.items():

@@ -194,7 +194,7 @@ def test_a_fault_costs_the_sandbox_and_nothing_else(
 
     (serving := threading.Thread(target=serve)).start()
     wait_until(lambda: served)
-    before = machine.lookup_device(device)
+    before, pid = machine.lookup_device(device), sandbox.pid
     guilty, bystander = sandbox.create_stream(), sandbox.create_stream()
     kept = bystander.upload(X)
     guilty.launch(build(sandbox, name), Out(Spec(2, "int32")), *arguments, **ONE, timeout=4)
@@ -212,7 +212,7 @@ def test_a_fault_costs_the_sandbox_and_nothing_else(
     done.set()
     serving.join()
     assert served == pytest.approx([8 * np.tanh(1)] * len(served))
-    assert (machine.lookup_device(device), is_gone(sandbox.pid)) == (before, True)
+    assert (machine.lookup_device(device), is_gone(pid)) == (before, True)
 
 
 def test_an_idle_sandbox_closes_and_its_kernels_stay_on_disk(request, device):

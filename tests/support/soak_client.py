@@ -86,9 +86,7 @@ async def main():
         except EXPLAINED as error:
             print(type(error).__name__, flush=True)
         except deviced.InvalidArgument as error:
-            if (
-                error.reason != "WRONG_BYTE_COUNT"
-            ):  # An upload that is cut can look like a short one.
+            if error.reason != "WRONG_BYTE_COUNT":  # A cut upload can look like a short one.
                 raise
             print("cut upload", flush=True)
         await asyncio.sleep(rng.random() * 0.1)

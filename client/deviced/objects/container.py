@@ -195,7 +195,7 @@ class Container(Healing[Mode]):
             else:
                 stream = stream or self._executor._stream_on(tenancy)
                 held[name] = stream.upload(value)
-                await stream._drain()
+                await stream._credit.drain()
         handles = {name: each._handle_on(tenancy) for name, each in held.items()}
         request = pb.PutResourcesRequest(
             scope=tenancy.scope(), container=self.name, resources=handles, replace=replace

@@ -1,8 +1,7 @@
 """An ordered queue of work on one executor."""
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
@@ -12,25 +11,18 @@ from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument
 from deviced.common.graph import Graph
 from deviced.common.kernel import DEFAULT_TIMEOUT_SECONDS, Kernel
-from deviced.common.model import OnnxModel
-from deviced.common.ops import OPS, Op, Operand
-from deviced.common.ops.late import LateOp
-from deviced.common.ops.op import arrange, op_for
-from deviced.common.spec import UNKNOWN, Spec
-from deviced.common.values import SCALAR_TYPES, Scalar
+from deviced.common.ops import Op
+from deviced.common.spec import Spec
 from deviced.habits.base import holds_device_arrays
-from deviced.objects import current, launches, models, signatures, uploads
+from deviced.objects import current, launches, runs, uploads
 from deviced.objects.array import Array
+from deviced.objects.credit import Credit
 from deviced.objects.event import Event
 from deviced.objects.handle import Handle, check_type
 from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
-from deviced.session import deadline
-from deviced.session.promise import Promise
-from deviced.tracing import nests
-from deviced.tracing.recording import trace_call
 from deviced.v1 import error_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Cancel, Command, Copy, NewStream, Upload
 
@@ -41,12 +33,6 @@ if TYPE_CHECKING:
 Priority = Literal["lowest", "default", "highest"] | int
 
 _NAMED_PRIORITIES = {"highest": -(2**31), "default": 0, "lowest": 2**31 - 1}
-_REARRANGED = {name for name, each in OPS.items() if each.takes_list or each.keyword_operands}
-
-# A stream asks for a receipt after this much work, and waits once two are outstanding.
-_CREDIT = 2048 * limits.COMMAND_WEIGHT
-# A thread that is reading the lane does not hear when the outbox has room again.
-_ROOM_SECONDS = 0.005
 
 
 class Stream(Handle, Scoped[Mode]):
@@ -74,8 +60,6 @@ class Stream(Handle, Scoped[Mode]):
         self._lender = lender
         self._loans: weakref.WeakSet[Stream[Mode]] = weakref.WeakSet()
         self._last_error: error_pb2.Error | None = None
-        self._spent = 0
-        self._receipts: deque[Promise] = deque(maxlen=2)
         self._has_model = False
         self._bind(tenancy)
 
@@ -90,6 +74,7 @@ class Stream(Handle, Scoped[Mode]):
         super().__init__(tenancy, tenancy.session.new_handle())
         self._session, self._queue, self._id = tenancy.session, tenancy.queue, self._handle
         self._queue.stream_errors[self._handle] = None
+        self._credit = Credit(tenancy, self._handle)
 
     def _make(self) -> None:
         settings = NewStream(name=self._name, priority=priority_number(self._priority))
@@ -97,7 +82,7 @@ class Stream(Handle, Scoped[Mode]):
 
     async def __aenter__(self) -> Self:
         """Under asyncio, this is the first chance to wait for an executor that was lost."""
-        is_unused = self._spent <= limits.COMMAND_WEIGHT and not self._receipts and not self._loans
+        is_unused = self._credit.spent <= limits.COMMAND_WEIGHT and not self._loans
         if self._handle and self._lender is None and is_unused and not self._transport.blocks:
             tenancy = await self.parent._live()
             if tenancy is not self._tenancy:
@@ -188,102 +173,7 @@ class Stream(Handle, Scoped[Mode]):
         An operand is an Array, a Python number, or anything that `upload` takes. A function is
         traced at each call and compiled once, and gets its keyword arguments as they are.
         """
-        if isinstance(op, str):
-            if op in _REARRANGED:
-                operands = arrange(OPS[op], operands, attributes)
-            return self._queue_run(op, 0, operands, attributes)
-        if callable(op):
-            graph, leaves, returned = trace_call(op, operands, attributes, self.upload)
-            results = self._queue_run(graph, 0, (*leaves, *graph.captured), {})
-            return nests.rebuild(_layouts(graph)[1], iter(results), returned)
-        if isinstance(getattr(op, "descriptor", op), OnnxModel):
-            return self._run_model(op, operands, attributes)
-        if isinstance(getattr(op, "descriptor", op), Kernel):
-            raise InvalidArgument("a source kernel is run by `launch`", "BAD_TYPE")
-        check_type(op, (Op, Graph, Primitive), "run, besides an op's name or a function,")
-        if isinstance(op, Primitive):
-            descriptor, held, captured = op.descriptor, op._handle_on(self._tenancy), op._captured
-            assert isinstance(descriptor, Op | Graph)
-        else:
-            descriptor, held, captured = op, 0, op.captured if isinstance(op, Graph) else ()
-        if isinstance(descriptor, Op) and descriptor.name in _REARRANGED:
-            operands = arrange(OPS[descriptor.name], operands, attributes)
-        if attributes:
-            message = f"{descriptor.title} has its attributes already"
-            raise InvalidArgument(message, "OPERAND_MISMATCH")
-        if isinstance(descriptor, Op):
-            return self._queue_run(descriptor, held, operands, attributes)
-        of_operands, of_results = _layouts(descriptor)
-        nests.gather(of_operands, operands, leaves := [])
-        results = self._queue_run(descriptor, held, (*leaves, *captured), attributes)
-        return nests.rebuild(of_results, iter(results))
-
-    def _queue_run(
-        self,
-        op: str | Op | LateOp | Graph,
-        held: int,
-        operands: Sequence[Any],
-        attributes: dict[str, Any],
-    ) -> Any:
-        """Returns an op's one result, or else a tuple."""
-        tenancy = self._tenancy
-        stream = self._handle or self._live_handle()
-        is_named = type(op) is str
-        uploaded: list[Array] = []  # Kept until the command that names them is queued.
-        described: list[Operand] = []
-        inputs: list[int] = []
-        scalars: list[Scalar] = []
-        for operand in operands:
-            if type(operand) is not Array:
-                if type(operand) in SCALAR_TYPES:
-                    described.append(type(operand))
-                    scalars.append(operand)
-                    continue
-                uploaded.append(operand := self.upload(operand))
-            if operand._tenancy is not tenancy or not operand._handle:
-                operand._handle_on(tenancy)
-            described.append(operand._known if is_named else operand._spec)  # An op need not wait.
-            inputs.append(operand._handle)
-
-        if not isinstance(op, str):
-            assert not isinstance(op, LateOp)
-            signatures.fit(op, described, scalars)
-        else:
-            op = (LateOp if UNKNOWN in described else op_for)(op, described, attributes)
-        if scalars:
-            op.check_scalars(scalars)  # On the device, a bad one would fail the stream.
-
-        specs, new_handle = op.outputs, self._session.new_handle
-        if len(specs) == 1 and type(op) is not Graph:
-            result: Any = Array(tenancy, new_handle(), specs[0])
-            outputs = [result._handle]
-        else:
-            result = tuple([Array(tenancy, new_handle(), spec) for spec in specs])
-            outputs = [each._handle for each in result]
-        weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
-        self._queue.run(stream, held or op.key, inputs, scalars, outputs, weight)
-        self._spend(weight)
-        return result
-
-    def _run_model(
-        self, model: Primitive | OnnxModel, operands: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> dict[str, Array]:
-        if isinstance(model, OnnxModel):
-            raise InvalidArgument(
-                "run takes what get_or_create_primitive(model) returns", "BAD_TYPE"
-            )
-        tenancy = self._tenancy
-        stream, held, self._has_model = self._live_handle(), model._handle_on(tenancy), True
-        given = models.inputs_in_order(model.inputs, operands, keywords)
-        arrays = [each if type(each) is Array else self.upload(each) for each in given]
-        for (name, info), array in zip(model.inputs.items(), arrays, strict=True):
-            info.check(name, array._known)
-        inputs = [each._handle_on(tenancy) for each in arrays]
-        results = {x: Array(tenancy, self._session.new_handle(), UNKNOWN) for x in model.outputs}
-        weight = limits.COMMAND_WEIGHT + limits.OPERAND_WEIGHT * len(inputs)
-        self._queue.run(stream, held, inputs, (), [x._handle for x in results.values()], weight)
-        self._spend(weight)
-        return results
+        return runs.run(self, op, operands, attributes)
 
     def launch(
         self,
@@ -310,7 +200,7 @@ class Stream(Handle, Scoped[Mode]):
         results = tuple(Array(tenancy, self._session.new_handle(), x) for x in packed.results)
         weight = limits.COMMAND_WEIGHT + launch.ByteSize()
         self._queue.run(stream, held, (), (), [each._handle for each in results], weight, launch)
-        self._spend(weight)
+        self._credit.spend(weight)
         return results[0] if len(results) == 1 else results
 
     def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
@@ -320,7 +210,7 @@ class Stream(Handle, Scoped[Mode]):
             raise InvalidArgument(message, "BAD_ARRAY")
         host = uploads.as_host_array(value)
         array, command = self._declare(Spec(host.shape, host.dtype))
-        self._spend(uploads.upload(self._tenancy, command, host, array._spec, progress))
+        self._credit.spend(uploads.upload(self._tenancy, command, host, array._spec, progress))
         return array
 
     def copy_from(self, source: Array) -> Array:
@@ -347,7 +237,7 @@ class Stream(Handle, Scoped[Mode]):
                 self._tenancy, command, self._queue.send(command), source._chunks()
             )
             transport.start(relayed)
-        self._spend(uploads.bulk_weight(array._spec))
+        self._credit.spend(uploads.bulk_weight(array._spec))
         return array
 
     @waits
@@ -390,7 +280,7 @@ class Stream(Handle, Scoped[Mode]):
     @waits
     async def drain(self) -> None:
         """Waits until the stream may queue more. The blocking client does so by itself."""
-        await self._drain()
+        await self._credit.drain()
 
     def cancel(self) -> None:
         """Fails the stream with `Cancelled`, and skips its queued work. A running op finishes."""
@@ -486,37 +376,9 @@ class Stream(Handle, Scoped[Mode]):
             stream=stream, upload=Upload(array=array._handle, spec=spec.to_proto())
         )
 
-    # Credit
-
     def _add(self, command: Command) -> None:
         self._queue.add(command)
-        self._spend(limits.COMMAND_WEIGHT)
-
-    def _spend(self, weight: int) -> None:
-        self._spent += weight
-        if self._spent >= _CREDIT:
-            self._spent = 0
-            self._receipts.append(self._queue.sync(self._handle))
-        elif self._session.outbox.room is None:
-            return
-        if self._session.transport.blocks:
-            self._session.drive(self._drain())
-
-    async def _drain(self) -> None:
-        session, receipts = self._session, self._receipts
-        if session.outbox.has_sealed:
-            await session.transport.give_way()
-        if len(receipts) == 2 and (older := receipts[0]).answer is None:
-            await session.wait(older)
-        while (room := session.outbox.room) is not None:
-            if deadline.left() == 0:
-                await session.wait(room)
-            await session.transport.wait(room, _ROOM_SECONDS)
-        self._queue.check_alive()
-
-
-def _layouts(graph: Graph) -> tuple[nests.Layout, nests.Layout]:
-    return nests.unpack(graph.layout, len(graph.operands), len(graph.outputs))
+        self._credit.spend(limits.COMMAND_WEIGHT)
 
 
 def priority_number(priority: Priority) -> int:

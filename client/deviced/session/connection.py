@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import os
 import sys
 import threading
@@ -12,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from deviced.common import limits
+from deviced.common import background, limits
 from deviced.common.errors import DeadlineExceeded, Error, LeaseExpired, Unavailable
 from deviced.session import deadline
 from deviced.session.endpoint import Channel, Endpoint
@@ -98,8 +97,7 @@ class Connection:
     def in_background(self, healing: Coroutine[Any, Any, object]) -> None:
         """For asyncio, where a call that cannot wait has met a loss. One at a time is enough."""
         if self._background is None or self._background.done():
-            self._background = asyncio.create_task(healing, context=contextvars.Context())
-            self._background.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._background = background.start(healing)
         else:
             healing.close()
 

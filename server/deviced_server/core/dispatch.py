@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable
 from functools import partial
 
-from deviced.common import limits
+from deviced.common import background, limits
 from deviced.common.errors import (
     AlreadyExists,
     Error,
@@ -35,7 +35,6 @@ _BUILDS_AT_ONCE = 16
 class Dispatcher:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._copies: set[asyncio.Task[None]] = set()
 
     async def enqueue(self, lease: Lease, batch: Batch) -> Answer:
         """Returns the query's answer, or raises the batch's first error."""
@@ -154,9 +153,7 @@ class Dispatcher:
         tenancy.send_batch(commands.SerializeToString(), pins, kind, accepted := PendingReply())
         copying = transfers.copy(transfers.Writer(tenancy, copy.array), open_reader)
         tenancy.free(batch.frees)
-        task = asyncio.create_task(finish(accepted, copying))
-        self._copies.add(task)
-        task.add_done_callback(self._copies.discard)
+        background.start(finish(accepted, copying))
 
 
 def _check_sequence(lease: Lease, batch: Batch) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
+from deviced.common import background
 from deviced.common.errors import FailedPrecondition, ResourceExhausted
 from deviced.common.limits import over_quota
 from deviced.common.model import NEEDS_BYTES, OnnxModel
@@ -46,8 +47,7 @@ async def load(
         async with contextlib.AsyncExitStack() as until_loaded:
             await until_loaded.enter_async_context(executor.models.receiving(shelved, chunks))
             # If the caller leaves now, the load goes on for the others, and needs the files.
-            loading = asyncio.create_task(_then_close(until_loaded.pop_all(), cache, place, model))
-            loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            loading = background.start(_then_close(until_loaded.pop_all(), cache, place, model))
             return await asyncio.shield(loading)
 
 

@@ -5,14 +5,13 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
 
+from deviced.common import background
 from deviced.common.device_name import BACKENDS
 from deviced.common.errors import (
-    Cancelled,
     DeviceLost,
     Error,
     InvalidArgument,
@@ -39,11 +38,8 @@ from deviced_server.executor.link import Link
 from deviced_server.executor.link_pb2 import Call, Open, Reply, Stats
 from deviced_server.executor.process import probe
 
-T = TypeVar("T")
-
 _LOSSES_REMEMBERED = 256
 _LAST_WORDS_SECONDS = 0.2  # In which calls on a lease hear why it has ended.
-_DRAINED = "drained by an operator"
 
 
 @dataclass(frozen=True)
@@ -68,13 +64,12 @@ class Runtime:
         self.executors: ExecutorCache[Executor] = ExecutorCache()
         self.leases = Leases()
         self.identities = identities
+        self.drains = draining.Drains(devices, self._on)
         self.executors_lost = Counter[str]()  # By device.
         identities.on_revoked, identities.on_changed = self._expel, self._tell_terms
-        self._drained: dict[str, object] = {}  # By device, the latest request to drain it.
         self._job = job
         self._settings = settings
         self._preloads = [(devices.lookup(each.device), each) for each in settings.preloads]
-        self._chores: set[asyncio.Task[Any]] = set()
         self._probes: SingleFlight[str, bytes] = SingleFlight()
         self._by_id: dict[int, Executor] = {}
         self._losses: dict[int, error_pb2.Error] = {}
@@ -83,7 +78,7 @@ class Runtime:
         self._ids_given = range(first_id, first_id)
 
     async def get_or_create_executor(self, name: str, sandbox: Identity | None = None) -> Executor:
-        if (device := self.devices.lookup(name)).name in self._drained:
+        if (device := self.devices.lookup(name)) in self.drains:
             raise draining.refusal(device)
         opening = partial(self._open, device, sandbox)
         executor = await self.executors.get_or_create(key_of(device, sandbox), opening)
@@ -135,29 +130,6 @@ class Runtime:
     async def executor_stats(self, *, by_client: bool = False) -> dict[Executor, Stats]:
         return await _stats_of(self.executors, by_client)
 
-    async def drain_device(self, device: device_pb2.Device, seconds: float) -> bool:
-        """It goes on if its caller leaves, and stops if the device is resumed."""
-
-        async def drain_and_close() -> bool:
-            in_time = await draining.drain(self._on(device), seconds)
-            if self._drained.get(device.name) is not request:
-                raise Cancelled("the device was resumed, or drained anew, meanwhile")
-            await asyncio.gather(*(each.link.close("was drained") for each in self._on(device)))
-            return in_time
-
-        request = self._drained[device.name] = object()
-        self.devices.set_fault(device, _DRAINED)
-        logs.info("draining a device", device=device.name, seconds=seconds)
-        return await asyncio.shield(self._start(drain_and_close()))
-
-    def resume_device(self, device: device_pb2.Device) -> None:
-        if device.name in self._drained:
-            del self._drained[device.name]
-            self.devices.set_fault(device, "")
-            logs.info("device resumed", device=device.name)
-            for executor in self._on(device):
-                executor.link.send(Call(refuse_streams=error_pb2.Error()))
-
     async def drain(self) -> None:
         """Takes no new clients, and returns when those present have nothing under way."""
         self.leases.is_draining = True
@@ -182,12 +154,6 @@ class Runtime:
     def _on(self, device: device_pb2.Device) -> list[Executor]:
         return [each for each in self._by_id.values() if each.device is device]
 
-    def _start(self, chore: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(self._chores.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # If unread.
-        return task
-
     def _expel(self, identity: Identity) -> None:
         identity.is_revoked = True
         for lease in [each for each in self.leases if each.identity is identity]:
@@ -197,7 +163,7 @@ class Runtime:
             if compartment := executor.compartments.pop(identity, None):
                 compartment.containers.lose(Unauthenticated("the token was revoked").to_proto())
             if executor.sandbox_of is identity:
-                self._start(executor.link.close("was closed, as its token was revoked"))
+                background.start(executor.link.close("was closed, as its token was revoked"))
         self.primitives.drop_identity(identity.key)
 
     def _tell_terms(self, identity: Identity) -> None:
@@ -215,7 +181,7 @@ class Runtime:
             if not sandbox:
                 self.devices.set_fault(device, error.to_proto().message)
             raise
-        if device.name in self._drained or (sandbox and sandbox.is_revoked):  # Meanwhile.
+        if device in self.drains or (sandbox and sandbox.is_revoked):  # Meanwhile.
             await link.close("was no longer wanted")
             raise draining.refusal(device)
         if not sandbox:
@@ -229,7 +195,9 @@ class Runtime:
         link.on_loss = partial(self._bury, executor)
         logs.info("executor opened", executor=executor.id, device=executor.key, pid=link.pid)
         if sandbox:
-            self._start(close_when_idle(executor, self.leases, self._settings.sandbox_idle_seconds))
+            background.start(
+                close_when_idle(executor, self.leases, self._settings.sandbox_idle_seconds)
+            )
         for wanted in [each for its, each in self._preloads if its is device and not sandbox]:
             try:
                 await preload(self.primitives, executor.compartment(self.identities.owner), wanted)
@@ -262,7 +230,7 @@ class Runtime:
             del self._losses[next(iter(self._losses))]
         self.executors.forget(executor.key)
         if not executor.info.sandbox:
-            fault = _DRAINED if device.name in self._drained else "" if was_closed else loss.message
+            fault = draining.FAULT if device in self.drains else "" if was_closed else loss.message
             self.devices.reincarnate(device, fault)
         self.primitives.drop_executor(executor.id)
         for compartment in executor.compartments.values():
@@ -281,6 +249,5 @@ async def _stats_of(
 ) -> dict[Executor, Stats]:
     asked = {executor: executor.stats(by_client=by_client) for executor in executors}
     answers = zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True)
-    return {
-        executor: x for executor, x in answers if isinstance(x, Stats)
-    }  # The others have ended.
+    # The others have just ended.
+    return {executor: x for executor, x in answers if isinstance(x, Stats)}

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
+from deviced.common import background
+
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
@@ -20,9 +22,7 @@ class SingleFlight(Generic[K, V]):
     def run(self, key: K, build: Callable[[], Coroutine[Any, Any, V]]) -> asyncio.Future[V]:
         """Joins the build of `key` that is under way, or starts this one."""
         if key not in self._flights:
-            flight = self._flights[key] = asyncio.create_task(self._fly(key, build))
-            # Every caller may have left by then, and asyncio would log an unread failure.
-            flight.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._flights[key] = background.start(self._fly(key, build))
         return self.join(key)
 
     def join(self, key: K) -> asyncio.Future[V]:

@@ -44,9 +44,9 @@ class ExecutorService:
     async def DrainDevice(self, request: pb.DrainDeviceRequest) -> pb.DrainDeviceResponse:
         limits.check_seconds("a deadline", request.deadline_seconds, limits.MAX_LEASE_SECONDS)
         device = self._runtime.devices.lookup(request.device)
-        in_time = await self._runtime.drain_device(device, request.deadline_seconds)
+        in_time = await self._runtime.drains.drain(device, request.deadline_seconds)
         return pb.DrainDeviceResponse(in_time=in_time)
 
     async def ResumeDevice(self, request: pb.ResumeDeviceRequest) -> pb.ResumeDeviceResponse:
-        self._runtime.resume_device(self._runtime.devices.lookup(request.device))
+        self._runtime.drains.resume(self._runtime.devices.lookup(request.device))
         return pb.ResumeDeviceResponse()

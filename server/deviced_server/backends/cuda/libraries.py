@@ -85,9 +85,7 @@ def _in_cupy(op: Op) -> Callable[..., Any]:
         case "matmul":  # For one result, CuPy would round each product to float16.
             wide = np.promote_types(op.outputs[0].dtype, np.float32)
             return lambda a, b: a.astype(wide, copy=False) @ b.astype(wide, copy=False)
-        case (
-            "logical_and" | "logical_or" | "logical_xor" | "logical_not"
-        ):  # It has no complex loop.
+        case "logical_and" | "logical_or" | "logical_xor" | "logical_not":  # No complex loop.
             return lambda *parts: getattr(cupy, name)(*(each != 0 for each in parts))
         case "where":
             return lambda condition, a, b: cupy.where(cupy.asarray(condition), a, b)
