@@ -115,6 +115,7 @@ def footprint(operator):
     wait_until(lambda: (x := executor.stats()).memory_in_use == x.memory_pooled == x.streams == 0)
     server = psutil.Process(operator.server_info().pid)
     wait_until(lambda: len(server.children(recursive=True)) == 1)
+    time.sleep(4)  # The server gives freed memory back every three seconds.
     both = server, psutil.Process(executor.pid)
     return {
         "MiB": np.array([each.memory_info().rss // MIB for each in both]),
@@ -145,6 +146,6 @@ def test_faults_cost_only_the_requests_in_flight(pytestconfig, short_dir, tmp_pa
     assert (blows.keys(), proxy.cuts > 1) == (set(BLOWS), True)
     assert [x for x in capfd.readouterr().err.splitlines() if "level=error" in x] == []
     assert outcomes["ok"] > 2 * (outcomes.total() - outcomes["ok"])
-    # Pools of threads, and the C library's free memory, keep the size of their busiest moment.
-    for name, slack in {"descriptors": 0, "threads": 12, "MiB": 64}.items():
+    # Pools of threads, and the executor's free memory, keep the size of their busiest moment.
+    for name, slack in {"descriptors": 0, "threads": 8, "MiB": 48}.items():
         assert (after[name] <= before[name] + slack).all(), name

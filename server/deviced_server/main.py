@@ -8,7 +8,8 @@ import sys
 
 import uvloop
 
-from deviced.common.allocator import keep_message_buffers
+from deviced.common import background
+from deviced.common.allocator import keep_message_buffers, return_freed_memory
 from deviced.common.errors import Error
 from deviced_server import logs
 from deviced_server.core.device_manager import DeviceManager
@@ -24,6 +25,7 @@ from deviced_server.settings import Settings, read_settings
 from deviced_server.state import open_folder
 from deviced_server.tls import Tls
 
+_TRIM_SECONDS = 3
 _HOW_TO_CONNECT = """\
 It uses a certificate of its own. Clients trust it with DEVICED_CA={ca}
 Run `deviced token create NAME` here, which prints all that a client needs."""
@@ -57,7 +59,8 @@ async def serve(settings: Settings, tls: Tls, devices: DeviceManager) -> None:
     identities = Identities(tokens, settings.admin_token, settings.quotas)
     runtime = Runtime(settings.job, devices, cache, identities, _executor_settings(settings))
     frontend = Frontend(runtime, settings, tls)
-    following = asyncio.create_task(identities.follow_files())
+    background.start(identities.follow_files())
+    background.start(_trim_now_and_then())
     stop_requested = _watch_for_stop(settings.stop_with_stdin)
     try:
         addresses = await frontend.start()
@@ -71,9 +74,15 @@ async def serve(settings: Settings, tls: Tls, devices: DeviceManager) -> None:
         ends = [asyncio.create_task(each) for each in (runtime.drain(), stop_requested.wait())]
         await asyncio.wait(ends, timeout=settings.drain_seconds, return_when="FIRST_COMPLETED")
     finally:
-        following.cancel()
         await runtime.close()
         await frontend.stop()
+
+
+async def _trim_now_and_then() -> None:
+    """Or the server would keep the size of its busiest moment."""
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        return_freed_memory()
 
 
 def _executor_settings(settings: Settings) -> ExecutorSettings:

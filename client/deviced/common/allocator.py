@@ -1,5 +1,6 @@
-"""Keeps glibc from returning each message's buffer to the kernel."""
+"""When glibc returns freed memory to the kernel."""
 
+import ctypes
 import functools
 
 _BLOCK_BYTES = 16 << 20
@@ -13,3 +14,8 @@ def keep_message_buffers() -> None:
     something which any program may do, and so is fit for a library.
     """
     bytes(_BLOCK_BYTES)
+
+
+def return_freed_memory() -> None:
+    """For the server's own processes."""
+    ctypes.CDLL(None).malloc_trim(0)

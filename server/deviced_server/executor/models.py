@@ -1,6 +1,5 @@
 """A loaded ONNX model. Its functions block."""
 
-import ctypes
 import functools
 import hashlib
 import importlib.util
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from deviced.common.allocator import return_freed_memory
 from deviced.common.errors import FailedPrecondition, InvalidArgument, Unimplemented
 from deviced.common.model import NEEDS_BYTES
 from deviced.common.signature import TensorInfo, by_name
@@ -59,7 +59,7 @@ def load(
     try:
         loaded.session = onnx.Session(file, provider, threads)
     finally:
-        _return_freed_memory()  # Loading takes twice what stays.
+        return_freed_memory()  # Loading takes twice what stays.
     return Model(loaded, lock)
 
 
@@ -71,7 +71,7 @@ class _Loaded:
 
     def __del__(self) -> None:
         vars(self).pop("session", None)
-        _return_freed_memory()
+        return_freed_memory()
 
     @functools.cached_property
     def _inputs(self) -> dict[str, TensorInfo]:
@@ -136,7 +136,3 @@ def _check_stored(descriptor: ModelDescriptor, file: Path) -> None:
             is_whole = False
         if not is_whole:
             raise FailedPrecondition("the server's copy of the model was damaged", NEEDS_BYTES)
-
-
-def _return_freed_memory() -> None:
-    ctypes.CDLL(None).malloc_trim(0)

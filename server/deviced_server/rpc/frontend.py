@@ -1,6 +1,7 @@
 """Serves a runtime on its addresses, with health checking and reflection."""
 
 import asyncio
+import logging
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -49,6 +50,7 @@ class Frontend:
     """Each address has a gRPC server of its own, so no TCP call can miss the guard."""
 
     def __init__(self, runtime: Runtime, settings: Settings, tls: Tls) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         self._tls = tls
         self._runtime = runtime
         self._queue = QueueService(runtime)
@@ -130,3 +132,8 @@ class Frontend:
         await server.start()
         self._servers.append(server)
         return address
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each client that vanishes while it is being written to."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
