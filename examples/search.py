@@ -1,5 +1,6 @@
 """Sentence search from eight web workers, which share one model and one copy of the embeddings.
 
+    pip install '.[onnx]' gunicorn huggingface-hub 'tokenizers>=1'
     deviced-server &
     gunicorn --workers 8 --chdir examples search:app
     curl 'localhost:8000/?q=my+bike+has+a+flat+tyre'

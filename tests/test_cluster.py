@@ -88,6 +88,8 @@ def test_a_dead_server_costs_only_its_own_devices(spec, short_dir):
     spec = {"ps": spec["ps"], "worker": [f"unix:{short_dir}/s"]}
     with deviced.connect_cluster(spec, answer_timeout=2) as cluster:
         assert len(cluster.list_devices()) == 2
+        with pytest.raises(deviced.InvalidArgument, match="may be ambiguous"):
+            cluster.lookup_device("cpu:0")
         for attempt in (cluster.list_devices, cluster.lookup_device, cluster.client):
             with pytest.raises(deviced.Unavailable, match=f"/job:worker/task:0: .*{short_dir}"):
                 attempt("/job:worker")

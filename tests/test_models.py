@@ -74,7 +74,7 @@ def test_a_list_takes_an_input_s_type_only_if_it_fits(executor, stream):
     )
     with pytest.raises(deviced.InvalidArgument, match="300 does not fit an input of uint8"):
         stream.run(twice, [np.array([1, 300])])
-    with pytest.raises(deviced.InvalidArgument, match="one without a name"):
+    with pytest.raises(deviced.InvalidArgument, match="a list, with no name"):
         stream.run(twice, [[1]], x=[[2]])
     assert_same(downloaded(stream.run(twice, [[]])), {"y": np.zeros((1, 0), "uint8")})
 

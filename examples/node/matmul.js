@@ -8,6 +8,10 @@ import grpc from "@grpc/grpc-js";
 import protoLoader from "@grpc/proto-loader";
 
 const [address, deviceName = "cpu:0"] = process.argv.slice(2);
+if (!address) {
+  console.error("usage: node matmul.js unix:PATH|HOST:PORT [DEVICE]");
+  process.exit(2);
+}
 
 // The client chooses its handles: any numbers but 0.
 const [STREAM, SUB_STREAM, MATRIX, PRODUCT] = [1, 2, 3, 4];

@@ -48,6 +48,8 @@ class Cluster(Scoped[Mode]):
     def __init__(
         self, kind: type[Transport], spec: Spec, answer_timeout: float, options: dict[str, Any]
     ) -> None:
+        if not isinstance(answer_timeout, int | float) or not answer_timeout > 0:
+            raise InvalidArgument("answer_timeout is a number of seconds", "BAD_TIMEOUT")
         self.on_close = contextlib.ExitStack()
         self._kind = kind
         self._members = [
@@ -137,6 +139,12 @@ class Cluster(Scoped[Mode]):
         if len(names) > 1:
             message = f"{name_of(name)!r} is ambiguous: it matches {', '.join(sorted(names))}"
             raise InvalidArgument(message, "AMBIGUOUS_DEVICE")
+        if found and (silent := [each for each in failures if not each.known]):
+            raise InvalidArgument(
+                f"{name_of(name)!r} may be ambiguous, as {silent[0].task} has never answered; "
+                f"write {names[0]} ({failures[silent[0]]})",
+                "AMBIGUOUS_DEVICE",
+            )
         if found:
             return found[0]
         for member, error in failures.items():
@@ -167,7 +175,9 @@ class _Member:
     async def connected(self) -> Client[Any]:
         if self._client is None and not self._is_closed:
             with deadline.timeout(self._seconds + self._options.get("wait", 0)):
-                connection = await Connection.open(self._kind, self.address, **self._options)
+                connection = await Connection.open(
+                    self._kind, self.address, task=str(self.task), **self._options
+                )
             if self._client is None and not self._is_closed:
                 self._client = Client(connection)
             else:  # Another thread or task came first.
@@ -206,7 +216,8 @@ class _Member:
             raise Unavailable(message, task=self.task) from None
         except Error as error:
             metadata = error.metadata | {"task": self.task}
-            raise type(error)(f"{self.task}: {error}", error.reason, **metadata) from None
+            message = str(error) if "task" in error.metadata else f"{self.task}: {error}"
+            raise type(error)(message, error.reason, **metadata) from None
 
     async def close(self) -> None:
         self._is_closed = True

@@ -49,7 +49,7 @@ def inputs_in_order(
             keywords, operands = dict.fromkeys(wanted, only), ()
     if keywords.keys() != wanted.keys() or operands:
         expected = ", ".join(f"{name}: {info}" for name, info in wanted.items())
-        found = [*("one without a name" for _ in operands), *keywords]
+        found = [*(f"<a {type(each).__name__}, with no name>" for each in operands), *keywords]
         message = f"the model takes {{{expected}}} by name, and is given {found}"
         raise InvalidArgument(message, "OPERAND_MISMATCH")
     return [_typed(keywords[name], info) for name, info in wanted.items()]

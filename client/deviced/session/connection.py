@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -53,8 +54,9 @@ class Connection:
         wait: float = 0,
         lease_timeout: float | None = None,
         reconnect_timeout: float = RECONNECT_SECONDS,
+        task: str = "",
     ) -> Self:
-        endpoint = Endpoint.resolve(address, token, ca)
+        endpoint = dataclasses.replace(Endpoint.resolve(address, token, ca), task=task)
         name = Path(sys.argv[0]).name if name is None else name
         limits.check_name("a client's name", name)
         wanted = CreateLeaseRequest(name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0)

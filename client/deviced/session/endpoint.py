@@ -59,6 +59,7 @@ class Endpoint:
     token: str = field(repr=False)
     ca: bytes | None = field(repr=False)
     trust: str = ""  # A fingerprint, or the word for plaintext.
+    task: str = ""  # Its name in a cluster.
 
     @classmethod
     def resolve(
@@ -123,10 +124,13 @@ class Endpoint:
         return self.unreachable(str(error)) if error.reason == "UNAVAILABLE" else error
 
     def unreachable(self, detail: str) -> Error:
+        cause = detail.rpartition("last error: ")[2]
+        if self.task:
+            message = f"{self.task}: no deviced server answers at {self.address} ({cause})"
+            return Unavailable(message, task=self.task)
         hint = "start one with `deviced-server`, or point DEVICED_ADDRESS at one that is running"
         if isinstance(self.address, TcpAddress):
             hint += "; if it uses TLS, give its CA certificate or its fingerprint in DEVICED_CA"
-        cause = detail.rpartition("last error: ")[2]
         return Unavailable(f"no deviced server answers at {self.address}: {hint} ({cause})")
 
 

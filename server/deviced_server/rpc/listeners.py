@@ -62,7 +62,7 @@ def _claimed(address: UnixAddress) -> Iterator[None]:
             ):
                 probe.settimeout(1)
                 probe.connect(str(address.path))
-                raise OSError("another server is listening there")
+                raise OSError("another server is listening there; give this one --listen unix:PATH")
         previous = os.umask(0o177)
         try:
             yield
