@@ -1,6 +1,7 @@
 """`deviced-server`: starts, serves until told to stop, and drains."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -9,7 +10,7 @@ import sys
 import uvloop
 
 from deviced.common import background
-from deviced.common.allocator import keep_message_buffers, return_freed_memory
+from deviced.common.allocator import keep_message_buffers, return_freed_memory, use_one_arena
 from deviced.common.errors import Error
 from deviced_server import logs
 from deviced_server.core.device_manager import DeviceManager
@@ -51,6 +52,7 @@ def _tune_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     keep_message_buffers()
+    use_one_arena()
 
 
 async def serve(settings: Settings, tls: Tls, devices: DeviceManager) -> None:
@@ -79,9 +81,14 @@ async def serve(settings: Settings, tls: Tls, devices: DeviceManager) -> None:
 
 
 async def _trim_now_and_then() -> None:
-    """Or the server would keep the size of its busiest moment."""
+    """Or the server would keep the size of its busiest moment.
+
+    A failed transfer's traceback holds chunks in a cycle, and Python counts objects, not bytes.
+    """
+    gc.freeze()  # So that a collection looks only at what has come since.
     while True:
         await asyncio.sleep(_TRIM_SECONDS)
+        gc.collect()
         return_freed_memory()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 
 _BLOCK_BYTES = 16 << 20
+_M_ARENA_MAX = -8
 
 
 @functools.cache
@@ -14,6 +15,11 @@ def keep_message_buffers() -> None:
     something which any program may do, and so is fit for a library.
     """
     bytes(_BLOCK_BYTES)
+
+
+def use_one_arena() -> None:
+    """For the server, before it has threads. `malloc_trim` cannot shorten their own arenas."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:
