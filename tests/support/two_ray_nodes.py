@@ -50,7 +50,7 @@ with deviced.ray.start(host_memory="1GiB") as cluster:
         == 2
     )
     os.kill(doomed := clients[0].server_info().pid, signal.SIGKILL)
-    wait_until(lambda: not psutil.pid_exists(doomed) or is_gone(doomed))
+    wait_until(lambda: not psutil.pid_exists(doomed))  # A zombie may still have its sockets.
     assert len(on_each_node()) == len(cluster.list_devices()) == 2
     pids = [each.server_info().pid for each in clients]
 wait_until(lambda: all(map(is_gone, pids)))
