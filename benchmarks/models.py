@@ -122,7 +122,8 @@ def main() -> None:
         executor = client.get_or_create_executor("cpu:0")
         model = executor.get_or_create_primitive(deviced.OnnxModel(file))
         executor.container("models").put("encoder", model)
-        start, server = partial(Worker, file, address), [client.server_info().pid, executor.pid]
+        start, parent = partial(Worker, file, address), psutil.Process(client.server_info().pid)
+        server = [each.pid for each in (parent, *parent.children(recursive=True))]
         rows = [*many_workers(start, server), *first_results(start), *latencies(start)]
     header = ["Measure", "deviced", "Own copy", "Own copy, one thread", "Beside the best", "Target"]
     print_table("A sentence encoder", header, rows)

@@ -68,10 +68,10 @@ def test_32_racers_cause_one_load_though_the_uploader_is_killed(tmp_path):
 def test_eviction_returns_the_memory_and_a_held_model_is_found_again():
     x = np.ones((300, 4096), "float32")
     with serving(primitive_cache_bytes=100 * MIB) as (client, executor):
-        process, stream = psutil.Process(executor.pid), executor.create_stream()
-        downloaded(
-            stream.run(executor.get_or_create_primitive(OnnxModel(dense().SerializeToString())), X)
-        )
+        stream = executor.create_stream()
+        small = executor.get_or_create_primitive(OnnxModel(dense().SerializeToString()))
+        downloaded(stream.run(small, X))
+        (process,) = psutil.Process(executor.pid).children()
         before = process.memory_info().rss
         held = executor.get_or_create_primitive(large(0))
         assert 64 * MIB < executor.memory_in_use() < 70 * MIB
@@ -85,8 +85,10 @@ def test_eviction_returns_the_memory_and_a_held_model_is_found_again():
         assert client.primitive_cache.stats().builds == builds
         del held
         client.primitive_cache.clear()
-        wait_until(lambda: executor.memory_in_use() == kept.nbytes)
         wait_until(lambda: process.memory_info().rss < before + 32 * MIB)
+        del small
+        wait_until(lambda: executor.memory_in_use() == kept.nbytes)
+        wait_until(lambda: not process.is_running())
 
 
 def test_a_model_makes_room_on_its_device_or_is_refused():

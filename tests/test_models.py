@@ -8,7 +8,7 @@ import pytest
 
 import deviced
 from deviced import OnnxModel, Spec
-from support.models import dense, in_process, parsed, saved
+from support.models import COUNTING, dense, in_process, load, saved
 from support.oracle import assert_same, downloaded
 from support.processes import BIN, run, wait_until
 from support.raw import error_info, spec
@@ -22,10 +22,6 @@ TWO_INPUTS = "add (int64[n] a, int64[n] b) => (int64[n] c) { c = Add(a, b) }"
 @pytest.fixture
 def model(executor):
     return executor.get_or_create_primitive(DENSE)
-
-
-def load(executor, text, **weights):
-    return executor.get_or_create_primitive(OnnxModel(parsed(text, **weights).SerializeToString()))
 
 
 def test_a_model_tells_its_inputs_and_outputs(model):
@@ -89,13 +85,8 @@ def test_a_failed_run_fails_its_stream_alone(executor, stream):
 
 
 def test_a_model_that_never_ends_stops_when_cancelled_or_abandoned(address, executor):
-    text = """spin (int64 turns, bool go, float x) => (float y) {
-        y = Loop(turns, go, x) <body = turn (int64 n, bool on, float a) => (bool still, float b) {
-            still = Identity(on)
-            b = Sin(a)
-        }>
-    }"""
-    endless, stream = {"turns": 2**62, "go": True, "x": 1.0}, executor.create_stream()
+    text, endless = COUNTING, {"turns": 2**62, "go": True, "x": 1.0}
+    stream = executor.create_stream()
     y = stream.run(load(executor, text), endless)["y"]
     with pytest.raises(deviced.DeadlineExceeded):
         y.spec(timeout=0.1)

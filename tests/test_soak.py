@@ -13,7 +13,8 @@ import numpy as np
 import psutil
 import pytest
 
-from support.models import parsed, saved
+import deviced
+from support.models import DIVIDING, FATAL, load, parsed, saved
 from support.processes import ROOT, wait_until
 from support.proxy import Proxy
 from support.team import team_server
@@ -30,6 +31,7 @@ class Crowd:
         model = parsed("times (float[n, 4] x) => (float[n, 3] y) { y = MatMul(x, w) }", w=weights)
         self._file = saved(model, folder / "model.onnx")
         self._addresses = team.operator.address, proxy.address
+        self._tcp_address = team.tcp_address
         self._tokens = [team.operator.tokens.create(each) for each in ("alice", "bob")]
         self._logs = [folder / f"{number}.log" for number in range(CLIENTS)]
         self.processes = {}
@@ -48,6 +50,12 @@ class Crowd:
         self.check()
         with self.processes.pop(number) as process:
             process.kill()
+
+    def crash_a_model(self, number):
+        with deviced.connect(self._tcp_address, token=self._tokens[number // 16]) as client:
+            executor = client.get_or_create_executor("cpu:0")
+            with pytest.raises(deviced.InvalidArgument, match="signal 8"):
+                executor.create_stream().run(load(executor, DIVIDING), FATAL)["c"].spec()
 
     def check(self):
         for number, process in self.processes.items():
@@ -90,6 +98,9 @@ def strike(rng, crowd, proxy, operator):
         case "executor killed":
             for executor in operator.list_executors():
                 os.kill(executor.pid, signal.SIGKILL)
+                wait_until(lambda pid=executor.pid: not psutil.pid_exists(pid))
+        case "model crashed":
+            crowd.crash_a_model(number)
         case "connections cut":
             proxy.bytes_until_cut = rng.randrange(1, 3 * MIB)
         case "cache resized":
@@ -100,6 +111,7 @@ def strike(rng, crowd, proxy, operator):
 
 
 BLOWS = [
+    "model crashed",
     "executor killed",
     *["client killed", "client stopped", "cache resized", "containers cleared"] * 2,
     *["connections cut"] * 3,

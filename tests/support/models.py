@@ -7,7 +7,19 @@ import pytest
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper, parser
 
+import deviced
+
 ENCODER = "Xenova/all-MiniLM-L6-v2"
+COUNTING = """count (int64 turns, bool go, double x) => (double y) {
+    y = Loop(turns, go, x) <body = turn (int64 n, bool on, double a) => (bool still, double b) {
+        still = Identity(on)
+        step = Cast<to = 11>(n)
+        b = Add(a, step)
+    }>
+}"""
+DIVIDING = "divide (int32[n] a, int32[n] b) => (int32[n] c) { c = Div(a, b) }"
+# ONNX Runtime lets the CPU trap on these.
+FATAL = {"a": [-(2**31)] * 2, "b": [-1] * 2}
 
 
 def parsed(text, **weights):
@@ -15,6 +27,11 @@ def parsed(text, **weights):
     model = parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
     return model
+
+
+def load(executor, text, **weights):
+    model = deviced.OnnxModel(parsed(text, **weights).SerializeToString())
+    return executor.get_or_create_primitive(model)
 
 
 def dense(seed=0, rows=4, columns=3):

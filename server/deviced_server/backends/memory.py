@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from deviced.common import shared_memory
@@ -48,3 +49,11 @@ def read(data: Data, offset: int, into: Bytes) -> None:
         shared_memory.copy(into, bytes_of(data)[offset : offset + len(into)])
     elif len(into):
         data.mover.read(data.handle, offset, into)
+
+
+def on_host(data: Data, nbytes: int) -> Bytes:
+    """Returns the bytes themselves, or those of a copy."""
+    if not isinstance(data, Buffer):
+        return bytes_of(data)
+    read(data, 0, copy := np.empty(nbytes, np.uint8))
+    return copy

@@ -4,16 +4,19 @@ import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from deviced.common import limits
-from deviced.common.errors import InvalidArgument, Unavailable
-from deviced.common.spec import Spec
+from deviced.common.errors import InvalidArgument, Unavailable, Unimplemented
+from deviced.common.shared_memory import Bytes
+from deviced.common.spec import Shape, Spec, dtype_from_proto
 from deviced.v1 import primitive_pb2 as pb
-from deviced_server.backends.memory import Data
+from deviced.v1.device_pb2 import Device
 
 # Our types, under ONNX Runtime's names, with ONNX's numbers.
 _TYPES = {
@@ -47,54 +50,27 @@ _ONLY_FATAL = 4
 _SPIN_MICROS = 25
 
 
-class Provider(Protocol):
-    """Where one model runs."""
-
-    name: str
-    options: dict[str, str]
-    memory_kind: str
-
-    def address(self, data: Data) -> int: ...
-
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        """Orders a run after the caller's earlier work, and the caller's later work after it."""
-
-    def copy(self, target: Data, source: int, nbytes: int) -> None:
-        """Returns once the source may be freed."""
-
-
-class HostProvider:
-    name, memory_kind = "CPUExecutionProvider", "cpu"
-    running = contextlib.nullcontext
-
-    def __init__(self) -> None:
-        self.options: dict[str, str] = {}
-
-    def address(self, data: Any) -> int:
-        return int(data.ctypes.data)
-
-    def copy(self, target: Data, source: int, nbytes: int) -> None:
-        ctypes.memmove(self.address(target), source, nbytes)
-
-
 class Session:
-    def __init__(self, file: Path, provider: Provider, threads: int) -> None:
+    """Its inputs and outputs are in the host's memory, whatever its device."""
+
+    def __init__(self, file: Path, device: Device, memory_limit: int) -> None:
+        is_host = device.device_type == "CPU"
+        provider = ("CPUExecutionProvider", {}) if is_host else _cuda_provider(memory_limit)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = device.description.core_count if is_host else 1
         options.log_severity_level = _ONLY_FATAL  # The caller gets the errors.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROS))
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with _explained("the model does not load", "BAD_MODEL", str(file)):
             self._session = onnxruntime.InferenceSession(
-                file, options, [(provider.name, provider.options)], enable_fallback=False
+                file, options, [provider], enable_fallback=False
             )
-        if provider.name not in self._session.get_providers():
+        if provider[0] not in self._session.get_providers():
             raise Unavailable(
-                f"ONNX Runtime could not start its {provider.name}; the server's log says why",
+                f"ONNX Runtime could not start its {provider[0]}; the server's log says why",
                 "NO_PROVIDER",
             )
-        self._provider = provider
         with _explained("the model's names are no text", "BAD_MODEL"):
             outputs = {each.name: each for each in self._session.get_outputs()}.values()
             self.inputs = [_described("input", each) for each in self._session.get_inputs()]
@@ -102,34 +78,50 @@ class Session:
         limits.check_count(
             "inputs or outputs", max(len(self.inputs), len(self.outputs)), limits.MAX_OPERANDS
         )
-        self._input_types = [_type_of(each)[1] for each in self._session.get_inputs()]
-        self._output_types = [_type_of(each)[0] for each in outputs]
+        self.input_types = [dtype_from_proto(each.dtype) for each in self.inputs]
+        self._bound = [(each.name, _type_of(each)[1]) for each in self._session.get_inputs()]
 
-    def new_run(self) -> Any:
-        """Any thread can stop the run by setting the result's `terminate`."""
-        options = onnxruntime.RunOptions()
-        options.log_severity_level = _ONLY_FATAL
-        return options
+    @contextlib.contextmanager
+    def running(
+        self, options: Any, inputs: Sequence[NDArray[Any]]
+    ) -> Iterator[list[tuple[Shape, Bytes]]]:
+        """Yields the outputs, which are in ONNX Runtime's memory until the block ends.
 
-    def run(self, options: Any, inputs: Sequence[tuple[Spec, Data]]) -> list[tuple[Spec, Any]]:
-        """Reads the inputs in place. The outputs are in ONNX Runtime's memory, for `copy`."""
-        provider, binding = self._provider, self._session.io_binding()
-        with _explained("the model failed", "MODEL_FAILED"), provider.running():
-            for info, kind, (spec, data) in zip(
-                self.inputs, self._input_types, inputs, strict=True
-            ):
-                binding.bind_input(
-                    info.name, provider.memory_kind, 0, kind, spec.shape, provider.address(data)
-                )
+        It binds addresses, because ONNX Runtime's own conversions know no bfloat16.
+        """
+        binding = self._session.io_binding()
+        with _explained("the model failed", "MODEL_FAILED"):
+            for (name, kind), data in zip(self._bound, inputs, strict=True):
+                binding.bind_input(name, "cpu", 0, kind, data.shape, data.ctypes.data)
             for info in self.outputs:
-                binding.bind_output(info.name, provider.memory_kind)
+                binding.bind_output(info.name)
             self._session.run_with_iobinding(binding, options)
-        values = zip(binding.get_outputs(), self._output_types, strict=True)
-        return [(Spec(value.shape(), dtype), value) for value, dtype in values]
+        yield [(tuple(each.shape()), _bytes_in(each)) for each in binding.get_outputs()]
 
-    def copy(self, target: Data, value: Any, nbytes: int) -> None:
-        if nbytes:
-            self._provider.copy(target, value.data_ptr(), nbytes)
+
+def run_options() -> Any:
+    """Any thread can stop a run by setting their `terminate`."""
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = _ONLY_FATAL
+    return options
+
+
+def _cuda_provider(memory_limit: int) -> tuple[str, dict[str, str]]:
+    if (name := "CUDAExecutionProvider") not in onnxruntime.get_available_providers():
+        message = "a model on a GPU needs the extra `onnx-gpu`, in place of `onnx`"
+        raise Unimplemented(message, "NO_PROVIDER")
+    onnxruntime.preload_dlls()  # Finds CUDA's and cuDNN's wheels.
+    return name, {
+        "use_tf32": "0",  # Or float32 products would keep only ten bits.
+        "arena_extend_strategy": "kSameAsRequested",
+        "gpu_mem_limit": str(memory_limit),
+    }
+
+
+def _bytes_in(value: Any) -> Bytes:
+    if not (nbytes := value.tensor_size_in_bytes()):
+        return np.empty(0, np.uint8)
+    return np.frombuffer((ctypes.c_ubyte * nbytes).from_address(value.data_ptr()), np.uint8)
 
 
 @contextlib.contextmanager

@@ -34,10 +34,11 @@ class Compartment:
         async with contextlib.AsyncExitStack() as until_built:
             if descriptor.HasField("model"):
                 model = Shelved(OnnxModel.from_proto(descriptor.model), identity.key)
-                folder, build.is_new = until_built.enter_context(
+                folders, build.is_new = until_built.enter_context(
                     self.executor.models.loading(model)
                 )
-                build.model_file = bytes(folder / model.path_of(descriptor.model.files[0]))
+                own_file = model.path_of(descriptor.model.files[0])
+                build.model_places.extend(bytes(each / own_file) for each in folders)
             await until_built.enter_async_context(identity.building())
             if not descriptor.HasField("model"):
                 identity.check("primitive_bytes", identity.primitive_bytes + len(encoded))

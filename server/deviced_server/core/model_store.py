@@ -55,8 +55,11 @@ class ModelStore:
         return model.name in self._drafts or bool(self._capacity and self._path(model).is_dir())
 
     @contextlib.contextmanager
-    def loading(self, model: Shelved) -> Iterator[tuple[Path, bool]]:
-        """Yields the folder, and whether it has just been received. A damaged one is removed."""
+    def loading(self, model: Shelved) -> Iterator[tuple[list[Path], bool]]:
+        """Yields its folder and any to which that may move, and whether it has just been received.
+
+        A damaged one is removed.
+        """
         if not self.has(model):
             raise FailedPrecondition(
                 f"the server does not have {model.descriptor.title}; UploadModel brings it",
@@ -65,7 +68,7 @@ class ModelStore:
         draft = self._drafts.get(model.name)
         with self._holding(folder := draft or self._path(model)):
             try:
-                yield folder, draft is not None
+                yield [folder, folder.with_name(model.name)], draft is not None
             except FailedPrecondition:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

@@ -159,8 +159,8 @@ class PrimitiveCache:
         (executor_id, owner), quota = place, shortage.metadata.get("quota")
         if quota == "primitive_bytes":
             return self._evict(lambda key: key[0][1] == owner and key not in self._models)
-        is_for_memory = wanted.HasField("model") and quota in (None, "memory_bytes")
-        return is_for_memory and self.evict_models(executor_id, owner if quota else None)
+        is_for_models = wanted.HasField("model") and quota in (None, "memory_bytes", "model_files")
+        return is_for_models and self.evict_models(executor_id, owner if quota else None)
 
     def _evict(self, is_meant: Callable[[Key], bool]) -> bool:
         self._stats.evictions += (count := self._drop(is_meant))

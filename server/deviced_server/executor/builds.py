@@ -1,10 +1,9 @@
 """Answers the calls that compile or plan, on threads beside the executor's streams."""
 
 import functools
-import os
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from deviced.common import limits
@@ -14,11 +13,12 @@ from deviced.v1.fusion_pb2 import ExplainResponse
 from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2 as pb
-from deviced_server.executor import models
 from deviced_server.executor.account import Account
 from deviced_server.executor.handles import Analyses
 from deviced_server.executor.late import late_op
 from deviced_server.executor.link_pb2 import Reply
+from deviced_server.executor.models import primitive as models
+from deviced_server.executor.models.runner import Runner
 from deviced_server.executor.port import Caller, Port
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.process import yield_to_requests
@@ -54,6 +54,7 @@ class Builds:
             ),
             True: ThreadPoolExecutor(_MOST_AT_ONCE, "builder", yield_to_requests),
         }
+        self._runners = weakref.WeakValueDictionary[Account, Runner]()
         self._sandbox = Sandbox(port.staging) if opening.sandbox else None
 
     def build(
@@ -72,10 +73,10 @@ class Builds:
             return reply
 
         def load_model() -> tuple[Primitive, bool]:
-            file, device = Path(os.fsdecode(call.model_file)), self._opening.device
-            model = models.load(
-                descriptor.model, file, call.is_new, device, account, self._scheduler
-            )
+            device = self._opening.device
+            with self._scheduler:
+                runner = self._runners.setdefault(account, Runner(device, account))
+            model = models.load(descriptor.model, call, device, runner, self._scheduler)
             return model, not call.is_new
 
         kind, is_large = descriptor.WhichOneof("kind"), _is_large(descriptor.graph)

@@ -1,11 +1,11 @@
 """Commands whose results have no known shape until they run: models, and ops on their outputs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
-from deviced.common.errors import ResourceExhausted
+from deviced.common.errors import InvalidArgument, ResourceExhausted
 from deviced.common.ops import Op, Placement
 from deviced.common.ops.late import LateOp
 from deviced.common.spec import UNKNOWN, Spec
@@ -20,46 +20,51 @@ Lock = AbstractContextManager[None]
 _SHAPES_REMEMBERED = 32
 
 
-class Rest(NamedTuple):
-    """What is left of a run, once its results' specs are known."""
-
-    take_memory: Callable[[Account], None]
-    finish: Callable[[], None]
+class _Postponed(Exception):
+    pass
 
 
 class LateLaunch(Launch):
-    """Its kernel gets the launch itself, gives the results their specs, and returns the `Rest`.
+    """Its kernel gets the launch itself, and calls `reserve` once it knows the results' specs."""
 
-    If memory is short then, the launch waits for it like any other, and runs a second time.
-    """
-
-    __slots__ = ("_account", "_lock", "_rest", "is_unfinished")
+    __slots__ = ("_account", "_lock", "_take", "is_unfinished")
 
     def __init__(self, lock: Lock, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.is_unfinished = False
         self._lock = lock
+        self._take: Callable[[Account], None] | None = None
 
     @property
     def bytes_needed(self) -> int:
         return sum(each.spec.nbytes for each in self.results)
 
+    def reserve(self, specs: Iterable[Spec], take_memory: Callable[[Account], None]) -> None:
+        """If memory is short, the launch waits for it like any other, and then starts again."""
+        for result, spec in zip(self.results, specs, strict=True):
+            if result.spec not in (UNKNOWN, spec):  # Later commands may rely on it by now.
+                message = f"the model had to run again, and its {result.spec} became {spec}"
+                raise InvalidArgument(message, "MODEL_FAILED")
+            result.spec = spec
+        try:
+            with self._lock:
+                self.drop_memory()
+                self._take = take_memory
+                self.take_memory(self._account)
+        except (ResourceExhausted, MemoryError):
+            raise _Postponed from None
+
     def _take_memory(self, account: Account) -> None:
         self._account = account
-        if hasattr(self, "_rest"):
-            self._rest.take_memory(account)
+        if self._take:
+            self._take(account)
 
     def compute(self) -> None:
-        if not self.is_unfinished:
-            self._rest: Rest = self.kernel.compute(self)
-            try:
-                with self._lock:
-                    self.take_memory(self._account)
-            except (ResourceExhausted, MemoryError):
-                self.is_unfinished = True
-                return
         self.is_unfinished = False
-        self._rest.finish()
+        try:
+            self.kernel.compute(self)
+        except _Postponed:
+            self.is_unfinished = True
 
 
 class LatePrimitive(Primitive):
@@ -68,10 +73,10 @@ class LatePrimitive(Primitive):
         name: str,
         operands: Sequence[Any],
         results: int,
-        begin: Callable[[Any], Rest],
+        run: Callable[[Any], None],
         lock: Lock,
     ) -> None:
-        super().__init__(name, tuple(operands), Kernel((UNKNOWN,) * results, begin, Placement.OUT))
+        super().__init__(name, tuple(operands), Kernel((UNKNOWN,) * results, run, Placement.OUT))
         self.new_launch = functools.partial(LateLaunch, lock)
 
     def accepts(self, specs: list[Spec]) -> bool:
@@ -81,14 +86,13 @@ class LatePrimitive(Primitive):
 def late_op(op: LateOp, build: Callable[[Op], Primitive], lock: Lock) -> Primitive:
     built = functools.lru_cache(_SHAPES_REMEMBERED)(build)
 
-    def begin(launch: LateLaunch) -> Rest:
+    def run(launch: LateLaunch) -> None:
         given = [each.spec if type(each) is Array else type(each) for each in launch.arguments]
         primitive = built(op.on(given))
-        for result, spec in zip(launch.results, primitive.outputs, strict=True):
-            result.spec = spec
         actual = primitive.new_launch(
             primitive.kernel, launch.needs, launch.arguments, launch.results
         )
-        return Rest(actual.take_memory, actual.compute)
+        launch.reserve(primitive.outputs, actual.take_memory)
+        actual.compute()
 
-    return LatePrimitive(op.name, op.operands, len(op.outputs), begin, lock)
+    return LatePrimitive(op.name, op.operands, len(op.outputs), run, lock)

@@ -17,7 +17,7 @@ from deviced.v1 import error_pb2
 from deviced_server.executor.chunk_mover import ChunkMover
 from deviced_server.executor.frames import HEADER, PLAIN, frame
 from deviced_server.executor.link_pb2 import Call, Open, Reply
-from deviced_server.executor.process import describe_exit, spawn_executor
+from deviced_server.executor.process import describe_exit, spawn
 from deviced_server.executor.replies import OnReply, PendingReply
 from deviced_server.executor.staging import Staging, new_staging
 
@@ -71,7 +71,8 @@ class Link(asyncio.Protocol):
                 pairs = [list(map(unused.enter_context, socket.socketpair())) for _ in range(3)]
                 unused.callback(os.close, staging := new_staging())
                 mapped = Staging(staging)
-                process = spawn_executor(staging, *(theirs.fileno() for _, theirs in pairs))
+                ends = (theirs.fileno() for _, theirs in pairs)
+                process = spawn("deviced_server.executor", staging, *ends)
                 link = cls(device.name, opening.sandbox, process, mapped)
                 calls, replies, link._memfds = (
                     socket.socket(fileno=ours.detach()) for ours, _ in pairs

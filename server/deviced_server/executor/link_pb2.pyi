@@ -345,14 +345,17 @@ class Build(_message.Message):
 
     PIN_FIELD_NUMBER: _builtins.int
     PRIMITIVE_DESCRIPTOR_FIELD_NUMBER: _builtins.int
-    MODEL_FILE_FIELD_NUMBER: _builtins.int
+    MODEL_PLACES_FIELD_NUMBER: _builtins.int
     IS_NEW_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
     pin: _builtins.int
     primitive_descriptor: _builtins.bytes
-    model_file: _builtins.bytes
-    """For a model: its own file, with the others beside it, and whether they have just come."""
     is_new: _builtins.bool
+    """Whether the files have just come."""
+    @_builtins.property
+    def model_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For a model: its own file, with the others beside it; then where that will be, if it is kept."""
+
     @_builtins.property
     def terms(self) -> Global___Terms: ...
     def __init__(
@@ -360,13 +363,13 @@ class Build(_message.Message):
         *,
         pin: _builtins.int = ...,
         primitive_descriptor: _builtins.bytes = ...,
-        model_file: _builtins.bytes = ...,
+        model_places: _abc.Iterable[_builtins.bytes] | None = ...,
         is_new: _builtins.bool = ...,
         terms: Global___Terms | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new", b"is_new", "model_file", b"model_file", "pin", b"pin", "primitive_descriptor", b"primitive_descriptor", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new", b"is_new", "model_places", b"model_places", "pin", b"pin", "primitive_descriptor", b"primitive_descriptor", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Build: _TypeAlias = Build  # noqa: Y015

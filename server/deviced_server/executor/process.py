@@ -36,10 +36,10 @@ def probe(*question: object) -> bytes:
     return done.stdout
 
 
-def spawn_executor(*descriptors: int) -> subprocess.Popen[bytes]:
-    """Call it on the main thread: the kernel kills the child when the calling thread ends."""
+def spawn(module: str, *descriptors: int) -> subprocess.Popen[bytes]:
+    """Call it on a thread that lasts: the kernel kills the child when that thread ends."""
     return subprocess.Popen(
-        _python("deviced_server.executor", *descriptors),
+        _python(module, *descriptors),
         env=_environment(),
         stdin=subprocess.DEVNULL,
         pass_fds=descriptors,
@@ -54,15 +54,6 @@ def run_compiler(request: bytes) -> bytes:
     if done.returncode:
         raise Unavailable(f"the compiler {describe_exit(done.returncode)}", "COMPILER_LOST")
     return done.stdout
-
-
-def objection_to_model(file: os.PathLike[str], *others: str) -> str:
-    """Runs `trial_load`."""
-    command = _python("deviced_server.executor.trial_load", file, *others)
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        return f"the model does not load: ONNX Runtime {describe_exit(done.returncode)}"
-    return done.stdout.decode(errors="replace")
 
 
 def die_with_parent() -> None:
