@@ -68,9 +68,10 @@ class Raw:
     """A lease on CPU:0, with one stream under handle 1."""
 
     @classmethod
-    async def open(cls, channel, **lease):
+    async def open(cls, channel, token=None, **lease):
         self = cls()
         self.channel = channel
+        self.metadata = token and [("authorization", f"Bearer {token}")]
         self.executor_id = (await self.call("GetOrCreateExecutor", device="cpu:0")).executor.id
         self.lease_id = (await self.call("CreateLease", **lease)).lease_id
         self.scope = {"lease_id": self.lease_id, "executor_id": self.executor_id}
@@ -82,7 +83,10 @@ class Raw:
             await self.call("CloseLease", lease_id=self.lease_id)
 
     def call(self, method, /, **fields):
-        return multicallable(self.channel, method)(request(method, **fields))
+        return self.start(method, request(method, **fields))
+
+    def start(self, method, requests=None):
+        return multicallable(self.channel, method)(requests, metadata=self.metadata)
 
     def scoped(self, method, /, **fields):
         return self.call(method, scope=self.scope, **fields)
@@ -102,10 +106,10 @@ class Raw:
     def send_chunks(self, handle, *chunks):
         first = request("Upload", scope=self.scope, array=handle)
         rest = [request("Upload", data=each) for each in chunks]
-        return multicallable(self.channel, "Upload")(iter([first, *rest]))
+        return self.start("Upload", iter([first, *rest]))
 
     async def attach(self):
-        call = multicallable(self.channel, "Attach")()
+        call = self.start("Attach")
         await call.write(request("Attach", lease_id=self.lease_id))
         assert not (await call.read()).notices
         return call

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from deviced.common.errors import AlreadyExists, InvalidArgument, ResourceExhausted
+from deviced.v1.identity_pb2 import Quotas
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -45,6 +46,8 @@ MAX_RESOURCES = 65_536
 # What a queued command or an unanswered query counts against a backlog, besides its data.
 COMMAND_WEIGHT = 1 * KIB
 OPERAND_WEIGHT = 16
+# What the server holds of a call whose messages it is not reading, HTTP/2's window included.
+INFLOW_WEIGHT = 16 * MIB
 
 
 def read_bytes(max_bytes: int) -> int:
@@ -60,6 +63,11 @@ def check_new_handle(handle: int, taken: Collection[int]) -> None:
     if len(taken) >= MAX_HANDLES:
         message = f"this lease holds {len(taken):,} handles on this executor; free some"
         raise ResourceExhausted(message, "OVER_LIMIT")
+
+
+def check_quota(identity: str, quotas: Quotas, quota: str, wanted: float) -> None:
+    if wanted > (limit := getattr(quotas, quota)) > 0:
+        raise over_quota(identity, quota, wanted, limit)
 
 
 def over_quota(identity: str, quota: str, wanted: float, limit: int) -> ResourceExhausted:

@@ -22,6 +22,8 @@ QUOTAS = [
     Quota("streams", "streams", "N", int, 16_384, "streams on each executor"),
     Quota("queued_bytes", "queued", "SIZE", parse_size, 1 << 30,
           "unfinished commands on each executor, at 1 KiB each plus their data"),
+    Quota("buffer_bytes", "buffers", "SIZE", parse_size, 4 << 30,
+          "requests, transfers and answers that wait in the server"),
     Quota("builds", "builds", "N", int, 4, "builds at one time"),
     Quota("primitive_bytes", "primitives", "SIZE", parse_size, 512 << 20,
           "built ops, graphs and kernels"),

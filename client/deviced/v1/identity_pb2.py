@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65viced/v1/identity.proto\x12\ndeviced.v1\"\x95\x01\n\x06Quotas\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07streams\x18\x02 \x01(\x04\x12\x14\n\x0cqueued_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62uilds\x18\x04 \x01(\x04\x12\x17\n\x0fprimitive_bytes\x18\x05 \x01(\x04\x12\x0e\n\x06leases\x18\x06 \x01(\x04\x12\x15\n\rlease_seconds\x18\x07 \x01(\x04\"\\\n\x08Identity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.deviced.v1.Role\x12\"\n\x06quotas\x18\x03 \x01(\x0b\x32\x12.deviced.v1.Quotas\"\x14\n\x12GetIdentityRequest\"=\n\x13GetIdentityResponse\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Identity\"<\n\x12\x43reateTokenRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Identity\"$\n\x13\x43reateTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\">\n\x12ListTokensResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Identity\"D\n\x10SetQuotasRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06quotas\x18\x02 \x01(\x0b\x32\x12.deviced.v1.Quotas\"\x13\n\x11SetQuotasResponse\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse*X\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_VIEW\x10\x01\x12\x0c\n\x08ROLE_RUN\x10\x02\x12\r\n\tROLE_CODE\x10\x03\x12\x0e\n\nROLE_ADMIN\x10\x04\x32\x98\x03\n\x0fIdentityService\x12N\n\x0bGetIdentity\x12\x1e.deviced.v1.GetIdentityRequest\x1a\x1f.deviced.v1.GetIdentityResponse\x12N\n\x0b\x43reateToken\x12\x1e.deviced.v1.CreateTokenRequest\x1a\x1f.deviced.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.deviced.v1.ListTokensRequest\x1a\x1e.deviced.v1.ListTokensResponse\x12H\n\tSetQuotas\x12\x1c.deviced.v1.SetQuotasRequest\x1a\x1d.deviced.v1.SetQuotasResponse\x12N\n\x0bRevokeToken\x12\x1e.deviced.v1.RevokeTokenRequest\x1a\x1f.deviced.v1.RevokeTokenResponseB\x18P\x01Z\x14\x64\x65viced/v1;devicedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x65viced/v1/identity.proto\x12\ndeviced.v1\"\xab\x01\n\x06Quotas\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07streams\x18\x02 \x01(\x04\x12\x14\n\x0cqueued_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62uilds\x18\x04 \x01(\x04\x12\x17\n\x0fprimitive_bytes\x18\x05 \x01(\x04\x12\x0e\n\x06leases\x18\x06 \x01(\x04\x12\x15\n\rlease_seconds\x18\x07 \x01(\x04\x12\x14\n\x0c\x62uffer_bytes\x18\x08 \x01(\x04\"\\\n\x08Identity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.deviced.v1.Role\x12\"\n\x06quotas\x18\x03 \x01(\x0b\x32\x12.deviced.v1.Quotas\"\x14\n\x12GetIdentityRequest\"=\n\x13GetIdentityResponse\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Identity\"<\n\x12\x43reateTokenRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.deviced.v1.Identity\"$\n\x13\x43reateTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\">\n\x12ListTokensResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.deviced.v1.Identity\"D\n\x10SetQuotasRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06quotas\x18\x02 \x01(\x0b\x32\x12.deviced.v1.Quotas\"\x13\n\x11SetQuotasResponse\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse*X\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_VIEW\x10\x01\x12\x0c\n\x08ROLE_RUN\x10\x02\x12\r\n\tROLE_CODE\x10\x03\x12\x0e\n\nROLE_ADMIN\x10\x04\x32\x98\x03\n\x0fIdentityService\x12N\n\x0bGetIdentity\x12\x1e.deviced.v1.GetIdentityRequest\x1a\x1f.deviced.v1.GetIdentityResponse\x12N\n\x0b\x43reateToken\x12\x1e.deviced.v1.CreateTokenRequest\x1a\x1f.deviced.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.deviced.v1.ListTokensRequest\x1a\x1e.deviced.v1.ListTokensResponse\x12H\n\tSetQuotas\x12\x1c.deviced.v1.SetQuotasRequest\x1a\x1d.deviced.v1.SetQuotasResponse\x12N\n\x0bRevokeToken\x12\x1e.deviced.v1.RevokeTokenRequest\x1a\x1f.deviced.v1.RevokeTokenResponseB\x18P\x01Z\x14\x64\x65viced/v1;devicedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,32 +32,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'deviced.v1.identity_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024deviced/v1;devicedv1'
-  _globals['_ROLE']._serialized_start=707
-  _globals['_ROLE']._serialized_end=795
+  _globals['_ROLE']._serialized_start=729
+  _globals['_ROLE']._serialized_end=817
   _globals['_QUOTAS']._serialized_start=42
-  _globals['_QUOTAS']._serialized_end=191
-  _globals['_IDENTITY']._serialized_start=193
-  _globals['_IDENTITY']._serialized_end=285
-  _globals['_GETIDENTITYREQUEST']._serialized_start=287
-  _globals['_GETIDENTITYREQUEST']._serialized_end=307
-  _globals['_GETIDENTITYRESPONSE']._serialized_start=309
-  _globals['_GETIDENTITYRESPONSE']._serialized_end=370
-  _globals['_CREATETOKENREQUEST']._serialized_start=372
-  _globals['_CREATETOKENREQUEST']._serialized_end=432
-  _globals['_CREATETOKENRESPONSE']._serialized_start=434
-  _globals['_CREATETOKENRESPONSE']._serialized_end=470
-  _globals['_LISTTOKENSREQUEST']._serialized_start=472
-  _globals['_LISTTOKENSREQUEST']._serialized_end=491
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=493
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=555
-  _globals['_SETQUOTASREQUEST']._serialized_start=557
-  _globals['_SETQUOTASREQUEST']._serialized_end=625
-  _globals['_SETQUOTASRESPONSE']._serialized_start=627
-  _globals['_SETQUOTASRESPONSE']._serialized_end=646
-  _globals['_REVOKETOKENREQUEST']._serialized_start=648
-  _globals['_REVOKETOKENREQUEST']._serialized_end=682
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=684
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=705
-  _globals['_IDENTITYSERVICE']._serialized_start=798
-  _globals['_IDENTITYSERVICE']._serialized_end=1206
+  _globals['_QUOTAS']._serialized_end=213
+  _globals['_IDENTITY']._serialized_start=215
+  _globals['_IDENTITY']._serialized_end=307
+  _globals['_GETIDENTITYREQUEST']._serialized_start=309
+  _globals['_GETIDENTITYREQUEST']._serialized_end=329
+  _globals['_GETIDENTITYRESPONSE']._serialized_start=331
+  _globals['_GETIDENTITYRESPONSE']._serialized_end=392
+  _globals['_CREATETOKENREQUEST']._serialized_start=394
+  _globals['_CREATETOKENREQUEST']._serialized_end=454
+  _globals['_CREATETOKENRESPONSE']._serialized_start=456
+  _globals['_CREATETOKENRESPONSE']._serialized_end=492
+  _globals['_LISTTOKENSREQUEST']._serialized_start=494
+  _globals['_LISTTOKENSREQUEST']._serialized_end=513
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=515
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=577
+  _globals['_SETQUOTASREQUEST']._serialized_start=579
+  _globals['_SETQUOTASREQUEST']._serialized_end=647
+  _globals['_SETQUOTASRESPONSE']._serialized_start=649
+  _globals['_SETQUOTASRESPONSE']._serialized_end=668
+  _globals['_REVOKETOKENREQUEST']._serialized_start=670
+  _globals['_REVOKETOKENREQUEST']._serialized_end=704
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=706
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=727
+  _globals['_IDENTITYSERVICE']._serialized_start=820
+  _globals['_IDENTITYSERVICE']._serialized_end=1228
 # @@protoc_insertion_point(module_scope)

@@ -64,6 +64,7 @@ class Quotas(_message.Message):
     PRIMITIVE_BYTES_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    BUFFER_BYTES_FIELD_NUMBER: _builtins.int
     memory_bytes: _builtins.int
     """Arrays, models and running ops, on each executor. Without it, all but admins get half of each."""
     streams: _builtins.int
@@ -77,6 +78,8 @@ class Quotas(_message.Message):
     leases: _builtins.int
     lease_seconds: _builtins.int
     """The longest timeout of a lease."""
+    buffer_bytes: _builtins.int
+    """What the server holds for its calls: large requests, transfers, and answers not yet taken."""
     def __init__(
         self,
         *,
@@ -87,8 +90,9 @@ class Quotas(_message.Message):
         primitive_bytes: _builtins.int = ...,
         leases: _builtins.int = ...,
         lease_seconds: _builtins.int = ...,
+        buffer_bytes: _builtins.int = ...,
     ) -> None: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "lease_seconds", b"lease_seconds", "leases", b"leases", "memory_bytes", b"memory_bytes", "primitive_bytes", b"primitive_bytes", "queued_bytes", b"queued_bytes", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer_bytes", b"buffer_bytes", "builds", b"builds", "lease_seconds", b"lease_seconds", "leases", b"leases", "memory_bytes", b"memory_bytes", "primitive_bytes", b"primitive_bytes", "queued_bytes", b"queued_bytes", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Quotas: _TypeAlias = Quotas  # noqa: Y015

@@ -344,9 +344,16 @@ class Cancel(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    CAUSE_FIELD_NUMBER: _builtins.int
+    cause: _builtins.str
+    """Added to the error's message."""
     def __init__(
         self,
+        *,
+        cause: _builtins.str = ...,
     ) -> None: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
 
 Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
 

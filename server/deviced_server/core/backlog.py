@@ -3,12 +3,14 @@
 import asyncio
 
 from deviced.common import limits
+from deviced_server.core.identity import Identity
 
 
 class Backlog:
     """Full while an executor has too much of the lease's work, or too many replies are due."""
 
-    def __init__(self) -> None:
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
         self.reply_bytes = 0
         self.has_room = asyncio.Event()
         self.has_room.set()
@@ -16,6 +18,7 @@ class Backlog:
 
     def add_reply_bytes(self, weight: int) -> None:
         self.reply_bytes += weight
+        self.identity.buffer_bytes += weight
         self._update()
 
     def set_congested(self, executor_id: int, congested: bool) -> None:

@@ -39,11 +39,12 @@ class Dispatcher:
     async def enqueue(self, lease: Lease, batch: Batch) -> Answer:
         """Returns the query's answer, or raises the batch's first error."""
         lease.check_detached()
+        lease.identity.check_buffers(weight := _answer_weight(batch))
         async with lease.submitting:
             await lease.backlog.has_room.wait()
             _check_sequence(lease, batch)
             await self._forward(lease, batch, CONFIRMED_BATCH, pending := PendingReply())
-        lease.backlog.add_reply_bytes(weight := _answer_weight(batch))
+        lease.backlog.add_reply_bytes(weight)
         try:
             answer = (await pending).answer
         finally:
@@ -59,20 +60,27 @@ class Dispatcher:
         if mailbox.is_resumable and 0 < batch.sequence <= lease.sequence:
             return
         if not lease.backlog.has_room.is_set():
-            await lease.backlog.has_room.wait()
+            with lease.identity.buffering(limits.INFLOW_WEIGHT):
+                await lease.backlog.has_room.wait()
         _check_sequence(lease, batch)
-        on_reply = partial(mailbox.answer, batch.sequence) if batch.HasField("query") else None
+        on_reply = None
+        if batch.HasField("query"):
+            try:
+                lease.identity.check_buffers(weight := _answer_weight(batch))
+                on_reply = partial(mailbox.answer, batch.sequence)
+            except Error as error:  # Its commands and frees still count.
+                batch.ClearField("query")
+                mailbox.refuse(batch.sequence, error)
         try:
             await self._forward(lease, batch, ATTACHED_BATCH, on_reply)
         except Error as error:
             rejection = Rejection(sequence=batch.sequence, error=error.to_proto())
             mailbox.post(Notice(rejection=rejection))
             if on_reply is not None:
-                mailbox.promise(batch.sequence, limits.COMMAND_WEIGHT)
-                on_reply(Reply(error=rejection.error), b"")
+                mailbox.refuse(batch.sequence, error)
         else:
             if on_reply is not None:  # No reply can come before this task next waits.
-                mailbox.promise(batch.sequence, _answer_weight(batch))
+                mailbox.promise(batch.sequence, weight)
 
     async def _forward(
         self, lease: Lease, batch: Batch, kind: int, on_reply: OnReply | None

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from deviced.common.errors import PermissionDenied
-from deviced.common.limits import MAX_CALLS, over_quota
+from deviced.common.limits import MAX_CALLS, check_quota, over_quota
 from deviced.v1 import identity_pb2 as pb
 from deviced_server.executor.link_pb2 import Terms
 
 OWNER = "owner"
 
 _WAITING_PER_BUILD = 256
+# Such calls are always taken, so that an identity whose buffers are full can still tidy up.
+_SMALL_BYTES = 16 << 10
 
 
 class Identity:
@@ -27,6 +29,7 @@ class Identity:
         self.is_revoked = False
         self.leases = 0
         self.primitive_bytes = 0
+        self.buffer_bytes = 0
         self._builds = 0  # Under way or waiting.
         self._building = 0
         self._build_ended = asyncio.Condition()
@@ -42,8 +45,20 @@ class Identity:
             raise PermissionDenied(message, "NEEDS_ROLE", role=needed)
 
     def check(self, quota: str, wanted: float) -> None:
-        if wanted > (limit := getattr(self.info.quotas, quota)) > 0:
-            raise over_quota(self.name, quota, wanted, limit)
+        check_quota(self.name, self.info.quotas, quota, wanted)
+
+    def check_buffers(self, nbytes: int) -> None:
+        if nbytes > _SMALL_BYTES:
+            self.check("buffer_bytes", self.buffer_bytes + nbytes)
+
+    @contextlib.contextmanager
+    def buffering(self, nbytes: int) -> Iterator[None]:
+        self.check_buffers(nbytes)
+        self.buffer_bytes += nbytes
+        try:
+            yield
+        finally:
+            self.buffer_bytes -= nbytes
 
     def terms(self, memory_limit: int) -> Terms:
         """For an executor that has this much memory."""
@@ -54,7 +69,7 @@ class Identity:
 
     def admit(self, call: "asyncio.Task[Any]") -> None:
         if len(self.calls) >= MAX_CALLS and self.name != OWNER:
-            raise over_quota(self.name, "calls under way", len(self.calls) + 1, MAX_CALLS)
+            raise over_quota(self.name, "calls", len(self.calls) + 1, MAX_CALLS)
         self.calls.add(call)
 
     def cancel_calls(self) -> None:

@@ -38,7 +38,7 @@ class Lease:
         self.calls_in_flight: set[asyncio.Timeout] = set()
         self.sequence = 0  # Of the last batch accepted.
         self.submitting = asyncio.Lock()
-        self.backlog = Backlog()
+        self.backlog = Backlog(identity)
         self.attachment: asyncio.Timeout | None = None  # Cuts its Attach call off.
         self._attaching = asyncio.Lock()
         self._mailbox: Mailbox | None = None  # A resumable one stays between calls.

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from deviced.common import limits
-from deviced.common.errors import LeaseExpired
+from deviced.common.errors import Error, LeaseExpired
 from deviced.v1.queue_pb2 import Answer, AttachResponse, Notice
 from deviced_server.core.backlog import Backlog
 from deviced_server.executor.link_pb2 import Reply
@@ -38,7 +38,7 @@ class Mailbox:
 
     def confirm(self, received: int) -> None:
         while self._unconfirmed and self._confirmed < received:
-            self._unconfirmed_bytes -= len(self._unconfirmed.popleft())
+            self._keep(-len(self._unconfirmed.popleft()))
             self._confirmed += 1
 
     def missed(self, received: int) -> list[bytes]:
@@ -66,6 +66,10 @@ class Mailbox:
             encoded = _encode(Notice(answer=Answer(sequence=sequence, error=error)))
         self._add(encoded, self._weights.pop(sequence))
 
+    def refuse(self, sequence: int, error: Error) -> None:
+        """Answers a batch for which nothing was promised."""
+        self.post(Notice(answer=Answer(sequence=sequence, error=error.to_proto())))
+
     def post(self, notice: Notice) -> None:
         self._count(limits.COMMAND_WEIGHT)
         self._add(_encode(notice), limits.COMMAND_WEIGHT)
@@ -79,6 +83,8 @@ class Mailbox:
         """Drops what is unsent, and makes `deliver` raise."""
         if self._failure is None:
             self._count(-self._promised)
+            self.confirm(self._confirmed + len(self._unconfirmed))
+            self._notices.clear()
             self._failure = failure
             self._stirred.set()
 
@@ -106,7 +112,7 @@ class Mailbox:
         number = self._confirmed + len(self._unconfirmed) + 1
         parts.append(AttachResponse(number=number, accepted=self.accepted).SerializeToString())
         self._unconfirmed.append(response := b"".join(parts))
-        self._unconfirmed_bytes += len(response)
+        self._keep(len(response))
         # Were these in the backlog, a full one would keep out the request that confirms them.
         while (
             self._unconfirmed_bytes > limits.MAX_BACKLOG_BYTES
@@ -114,6 +120,10 @@ class Mailbox:
         ):
             self.confirm(self._confirmed + 1)
         return response
+
+    def _keep(self, nbytes: int) -> None:
+        self._unconfirmed_bytes += nbytes
+        self._backlog.identity.buffer_bytes += nbytes
 
     def _add(self, encoded: bytes, weight: int) -> None:
         if self._failure is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deviced.common import background
 from deviced.common.errors import FailedPrecondition, ResourceExhausted
-from deviced.common.limits import over_quota
+from deviced.common.limits import check_quota
 from deviced.common.model import NEEDS_BYTES, OnnxModel
 from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.compartment import Compartment
@@ -33,8 +33,7 @@ async def load(
 ) -> Loaded:
     """Reads the chunks only if no earlier caller has brought them."""
     executor, shelved = place.executor, Shelved(model, place.identity.key)
-    if 0 < (quota := place.terms.quotas.memory_bytes) < model.nbytes:
-        raise over_quota(place.identity.name, "memory_bytes", model.nbytes, quota)
+    check_quota(place.identity.name, place.terms.quotas, "memory_bytes", model.nbytes)
     if model.nbytes > executor.device.memory_limit:
         message = f"{model.title} is larger than the memory of {executor.device.name}"
         raise ResourceExhausted(message, "OUT_OF_MEMORY")

@@ -2,7 +2,7 @@
 
 import math
 
-from deviced.common.limits import over_quota
+from deviced.common.limits import check_quota
 from deviced_server.executor.link_pb2 import Terms
 from deviced_server.executor.memory import Allocation, MemoryPool
 
@@ -38,8 +38,7 @@ class Account:
         return self._pool.take(self, nbytes)
 
     def check(self, quota: str, wanted: int) -> None:
-        if wanted > (limit := getattr(self.terms.quotas, quota)) > 0:
-            raise over_quota(self.terms.name, quota, wanted, limit)
+        check_quota(self.terms.name, self.terms.quotas, quota, wanted)
 
     def _check_memory(self, nbytes: int) -> None:
         self._pool.collect()

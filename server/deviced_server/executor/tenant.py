@@ -163,7 +163,10 @@ class Tenant:
                 limits.check_name("a stream's name", command.set_name)
                 stream.name = command.set_name
             case "cancel":
-                self._scheduler.fail(stream, Cancelled("the stream was cancelled").to_proto())
+                message = ": ".join(
+                    filter(None, ("the stream was cancelled", command.cancel.cause))
+                )
+                self._scheduler.fail(stream, Cancelled(message).to_proto())
             case "return_sub_stream":
                 loan = command.return_sub_stream
                 if self.handles.find(loan, Stream).lender is not stream:

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from deviced.common import chunks
+from deviced.common import chunks, limits
 from deviced.common.errors import Cancelled
 from deviced.v1 import array_pb2 as pb
 from deviced_server.core import transfers
+from deviced_server.core.identity import caller
 from deviced_server.core.runtime import Runtime
 from deviced_server.rpc.handlers import Requests, Send, first_of, parse
+
+_OUTFLOW_WEIGHT = 4 * limits.MAX_CHUNK_BYTES
 
 
 class ArrayService:
@@ -32,9 +35,10 @@ class ArrayService:
             with contextlib.closing(transfers.Reader(tenancy, request.array)) as reader:
                 # Messages that are joined end to end read as one.
                 head = pb.DownloadResponse(spec=await reader.spec()).SerializeToString()
-                async for chunk in reader.chunks():
-                    await send(head + chunk if head else chunk)
-                    head = b""
+                with caller.get().buffering(min(2 * await reader.size_bytes(), _OUTFLOW_WEIGHT)):
+                    async for chunk in reader.chunks():
+                        await send(head + chunk if head else chunk)
+                        head = b""
 
 
 def _data_of(request: pb.UploadRequest) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -36,13 +37,15 @@ _OPTIONS = (
     LARGE_FRAMES,
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
+    # Past 1,000 calls that wait to be started, gRPC would cancel anybody's at random. Past a
+    # connection's share, its client waits.
+    ("grpc.max_concurrent_streams", limits.MAX_CALLS),
+    ("grpc.server.max_pending_requests", 4 * limits.MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", 8 * limits.MAX_CALLS),
 )
 # A stopped process answers no ping, and must lose nothing.
 _NEVER_PING = (("grpc.keepalive_time_ms", 2**31 - 1),)
-_AGAINST_STRANGERS = (
-    ("grpc.server_handshake_timeout_ms", 10_000),
-    ("grpc.max_allowed_incoming_connections", 2 * limits.MAX_LEASES),
-)
+_HANDSHAKE_MS = 10_000
 _LAST_WORDS_SECONDS = 1.0
 
 
@@ -105,9 +108,10 @@ class Frontend:
             guard = Guard(identities, self._group if is_unix else None, self._observe)
 
         def identify(context: Context) -> Identity:
+            """Again after the guard, as a token can be revoked while its request arrives."""
             return guard.identify(context.invocation_metadata()) if guard else identities.owner
 
-        options = _OPTIONS + (_NEVER_PING if is_unix else KEEPALIVE_OPTIONS + _AGAINST_STRANGERS)
+        options = _OPTIONS + (_NEVER_PING if is_unix else KEEPALIVE_OPTIONS + _against_strangers())
         server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
         if isinstance(address, UnixAddress):
             listeners.bind_unix(server, address)
@@ -132,6 +136,15 @@ class Frontend:
         await server.start()
         self._servers.append(server)
         return address
+
+
+def _against_strangers() -> tuple[tuple[str, int], ...]:
+    """Anybody can connect, and must leave descriptors for executors and the Unix sockets."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
+        ("grpc.max_allowed_incoming_connections", min(2 * limits.MAX_LEASES, descriptors // 2)),
+    )
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -15,6 +15,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from deviced.common import limits
 from deviced.common.errors import Error, InvalidArgument, Unauthenticated
 from deviced.common.status import to_status
 from deviced_server.core.identity import Identity, caller
@@ -65,6 +66,7 @@ def _handler(
         role_for(method.name),
     )
     streams_requests, streams_responses = method.client_streaming, method.server_streaming
+    inflow = 0 if streams_responses else limits.INFLOW_WEIGHT  # Attach counts while it is stalled.
 
     def call(received: Any, context: Context) -> Awaitable[Message | None]:
         request = (
@@ -83,7 +85,9 @@ def _handler(
             identity.need(role, name)
             identity.admit(task)
             try:
-                response = await call(received, context)
+                # A request is held twice: as it came, and parsed.
+                with identity.buffering(inflow if streams_requests else 2 * len(received)):
+                    response = await call(received, context)
             except asyncio.CancelledError:
                 if not identity.is_revoked:
                     raise

@@ -94,6 +94,7 @@ async def _collect(tenancy: Tenancy, outputs: dict[str, int]) -> pb.RunResponse:
         with contextlib.closing(transfers.Reader(tenancy, handle)) as reader:
             total += await reader.size_bytes()
             limits.check_count("bytes of outputs for one call", total, limits.MAX_RUN_OUTPUT_BYTES)
+            caller.get().check_buffers(2 * total)
             parts = [chunks.DOWNLOAD.unwrap(each) or b"" async for each in reader.chunks()]
             response.outputs[name].spec.CopyFrom(await reader.spec())
             response.outputs[name].data = b"".join(parts)
