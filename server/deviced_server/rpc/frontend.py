@@ -37,9 +37,7 @@ _OPTIONS = (
     LARGE_FRAMES,
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),
-    # Past 1,000 calls that wait to be started, gRPC would cancel anybody's at random. Past a
-    # connection's share, its client waits.
-    ("grpc.max_concurrent_streams", limits.MAX_CALLS),
+    # Past 1,000 calls that wait to be started, gRPC would cancel anybody's at random.
     ("grpc.server.max_pending_requests", 4 * limits.MAX_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", 8 * limits.MAX_CALLS),
 )
