@@ -2,13 +2,43 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+
+import numpy as np
+from huggingface_hub import hf_hub_download
 
 import deviced
+from features import softmax
 from overhead import blocking_workloads
 from servers import TOKEN
-from timing import print_table, seconds_each
+from timing import Workload, print_table, seconds_each
 
 TARGET = 1.05
+
+
+def workloads(client: deviced.Client) -> dict[str, Workload]:
+    executor = client.get_or_create_executor("cpu:0")
+    stream, values = executor.create_stream(), np.ones((3001, 2053), "float32")
+    x, ids = stream.upload(values), np.ones((1, 32), "int64")
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = executor.get_or_create_primitive(deviced.OnnxModel(file))
+
+    def waited(work: Callable[[], object], count: int) -> Workload:
+        def run(count: int) -> None:
+            for _ in range(count):
+                work()
+                stream.sync()
+
+        return Workload(run, count)
+
+    return blocking_workloads(client) | {
+        "23.5 MiB up": waited(lambda: stream.upload(values), 5),
+        "23.5 MiB down": waited(lambda: stream.download(x), 5),
+        "its softmax, fused": waited(lambda: stream.run(softmax, x), 20),
+        "a model on 32 tokens": waited(
+            lambda: stream.run(model, dict.fromkeys(model.inputs, ids)), 20
+        ),
+    }
 
 
 async def main() -> None:
@@ -23,8 +53,8 @@ async def main() -> None:
         plain, operator = owner_of_a_server(), owner_of_a_server(metrics="127.0.0.1:0")
         member = deviced.connect(operator.address, token=operator.tokens.create("member"))
         sides = {
-            "plain": blocking_workloads(plain),
-            "guarded": blocking_workloads(stack.enter_context(member)),
+            "plain": workloads(plain),
+            "guarded": workloads(stack.enter_context(member)),
         }
         works = list(sides["plain"])
         seconds = await seconds_each(

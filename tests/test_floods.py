@@ -145,3 +145,17 @@ async def test_answers_that_nobody_takes_count_over_all_leases(team):
         assert {each.error.reason for each in answers} == {"", "OVER_QUOTA"}
         download = leases[1].scoped("Download", array=3)
         assert (await download.read()).data == np.float32(7).tobytes()
+
+
+async def test_models_on_their_way_must_fit_the_memory_quota_together(team):
+    def begin(number):
+        files = [{"size_bytes": 50 * MIB, "sha256": f"{number:064}"}]
+        wanted = {"scope": raw.scope, "primitive_descriptor": {"model": {"files": files}}}
+        calls.append(call := raw.start("UploadModel"))
+        return call.write(request("UploadModel", request=wanted))
+
+    async with offender(team) as raw:
+        calls = []
+        for number in range(3):
+            await begin(number)
+        assert (await refusal_among(calls))["wanted"] == str(150 * MIB)

@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from deviced.common.errors import Unavailable
 from deviced.v1.device_pb2 import Finding
+from deviced_server.backend_list import ACCELERATORS
 from deviced_server.executor.process import probe
-
-# Each accelerator's extra, and the modules that it installs.
-ACCELERATORS = {"cuda": ("cupy", "cuda", "pynvml"), "opencl": ("pyopencl",)}
 
 
 def discover(host_devices: int, host_memory: int, accelerators: Collection[str]) -> list[Finding]:

@@ -17,9 +17,9 @@ from deviced.common.errors import Error, InvalidArgument
 from deviced.common.quotas import QUOTAS
 from deviced.common.sizes import parse_seconds, parse_size
 from deviced.v1.identity_pb2 import Quotas
+from deviced_server.backend_list import ACCELERATORS
 from deviced_server.config import read_config
 from deviced_server.core.models import Preload
-from deviced_server.discovery import ACCELERATORS
 from deviced_server.state import default_state_dir
 
 _MAX_HOST_DEVICES = 1024

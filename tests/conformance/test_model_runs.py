@@ -11,7 +11,7 @@ from support.oracle import assert_same
 def test_a_model_between_ops_on_several_streams(executor, device):
     model = deviced.OnnxModel(dense(0, 256, 256).SerializeToString())
     if device.startswith("opencl"):
-        with pytest.raises(deviced.Unimplemented, match="no provider for OpenCL"):
+        with pytest.raises(deviced.Unimplemented, match="no provider for OPENCL"):
             executor.get_or_create_primitive(model)
         return
     loaded, x = (

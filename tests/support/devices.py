@@ -5,7 +5,8 @@ import functools
 import pytest
 
 import deviced
-from deviced_server.discovery import ACCELERATORS, discover
+from deviced_server.backend_list import ACCELERATORS
+from deviced_server.discovery import discover
 
 EVERY_ACCELERATOR = ",".join(ACCELERATORS)
 

@@ -22,9 +22,6 @@ _LOOSE_SEGMENT = re.compile(r"/(cpu|gpu|cuda|opencl):(?=[^/])", re.IGNORECASE | 
 _LOCAL_PATTERN = re.compile(rf"({WORD}|\*):({_NUMBER}|\*)")
 
 
-BACKENDS = {"CPU": "host", "GPU": "cuda", "OPENCL": "opencl"}  # By the type of their devices.
-
-
 def canonical_type(device_type: str) -> str:
     """Returns the type as devices state it, from any spelling that people use."""
     upper = device_type.strip().upper()

@@ -1,13 +1,13 @@
 """One folder per kind of device: driver calls, and no policy. Only child processes import it.
 
-Each kind's package has `open_device`, and its `discovery` module has `discover` and `read_state`.
+Each has a `backend.toml`, `open_device`, and a module `discovery` with `discover` and `read_state`.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from deviced.common.device_name import BACKENDS
 from deviced.v1 import device_pb2
+from deviced_server.backend_list import BACKENDS
 
 if TYPE_CHECKING:
     from deviced_server.backends.driver import Driver

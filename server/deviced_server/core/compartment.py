@@ -2,8 +2,10 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from deviced.common.limits import check_quota
 from deviced.common.model import OnnxModel
 from deviced.v1 import primitive_pb2
 from deviced_server.core.containers import Containers
@@ -21,11 +23,23 @@ class Compartment:
         self.executor = executor
         self.identity = identity
         self.containers = Containers(default_name=job)
+        self._arriving_bytes = 0
         self.id = executor.id, identity.key  # Its primitives' keys begin with this.
 
     @property
     def terms(self) -> link_pb2.Terms:
         return self.identity.terms(self.executor.device.memory_limit)
+
+    @contextlib.contextmanager
+    def expecting(self, model: OnnxModel) -> Iterator[None]:
+        """Models on their way must fit its memory together, or one identity could fill the disk."""
+        wanted = self._arriving_bytes + model.nbytes
+        check_quota(self.identity.name, self.terms.quotas, "memory_bytes", wanted)
+        self._arriving_bytes = wanted
+        try:
+            yield
+        finally:
+            self._arriving_bytes -= model.nbytes
 
     async def build(self, descriptor: primitive_pb2.PrimitiveDescriptor) -> Primitive:
         link, identity = self.executor.link, self.identity

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from deviced.common import background
 from deviced.common.errors import FailedPrecondition, ResourceExhausted
-from deviced.common.limits import check_quota
 from deviced.common.model import NEEDS_BYTES, OnnxModel
 from deviced.v1 import primitive_pb2 as pb
 from deviced_server.core.compartment import Compartment
@@ -33,7 +32,6 @@ async def load(
 ) -> Loaded:
     """Reads the chunks only if no earlier caller has brought them."""
     executor, shelved = place.executor, Shelved(model, place.identity.key)
-    check_quota(place.identity.name, place.terms.quotas, "memory_bytes", model.nbytes)
     if model.nbytes > executor.device.memory_limit:
         message = f"{model.title} is larger than the memory of {executor.device.name}"
         raise ResourceExhausted(message, "OUT_OF_MEMORY")
@@ -44,6 +42,7 @@ async def load(
             if error.reason != NEEDS_BYTES:
                 raise
         async with contextlib.AsyncExitStack() as until_loaded:
+            until_loaded.enter_context(place.expecting(model))
             await until_loaded.enter_async_context(executor.models.receiving(shelved, chunks))
             # If the caller leaves now, the load goes on for the others, and needs the files.
             loading = background.start(_then_close(until_loaded.pop_all(), cache, place, model))

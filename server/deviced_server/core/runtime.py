@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from deviced.common import background
-from deviced.common.device_name import BACKENDS
 from deviced.common.errors import (
     DeviceLost,
     Error,
@@ -21,6 +20,7 @@ from deviced.common.errors import (
 )
 from deviced.v1 import device_pb2, error_pb2, lease_pb2, queue_pb2
 from deviced_server import logs
+from deviced_server.backend_list import BACKENDS
 from deviced_server.core import draining
 from deviced_server.core.device_manager import DeviceManager
 from deviced_server.core.executor import Executor, key_of

@@ -16,9 +16,8 @@ import deviced_server
 from deviced.common.errors import Error, FailedPrecondition, Unimplemented
 from deviced.common.graph import Graph
 from deviced.common.kernel import Kernel
-from deviced.common.ops import Op
 from deviced.v1 import error_pb2, fusion_pb2
-from deviced.v1.primitive_pb2 import GraphDescriptor, PrimitiveDescriptor
+from deviced.v1.primitive_pb2 import GraphDescriptor
 from deviced_server.backends.accelerator.driver import AcceleratorDriver
 from deviced_server.backends.driver import Driver
 from deviced_server.executor import link_pb2
@@ -51,24 +50,17 @@ class Builder:
         directory = Path(os.fsdecode(opening.cache_directory))
         self._disk = DiskCache(directory, opening.cache_bytes, "\n".join(map(str, parts)))
 
-    def build(
-        self, wanted: PrimitiveDescriptor, in_child: bool, owner: str
+    def graph(
+        self, graph: GraphDescriptor, key: bytes, in_child: bool, name: str = "the graph"
     ) -> tuple[Primitive, bool]:
-        """Also returns whether it came from the disk, where only ops are common to all owners."""
-        key = wanted.SerializeToString(deterministic=True)
-        key = key if wanted.HasField("op") else f"{owner}\0".encode() + key
-        if wanted.HasField("kernel"):
-            return self._build_kernel(Kernel.from_proto(wanted.kernel), key)
-        name, graph = "the graph", wanted.graph
-        if wanted.HasField("op"):
-            name, graph = wanted.op.name, Graph.of_one(Op.from_proto(wanted)).proto.graph
+        """Also returns whether it came from the disk, as `kernel` does."""
         return self._through_disk(
             key,
             lambda: self._compile(graph, in_child, explains=False),
             lambda compiled: LoadedGraph(compiled, self._driver, name),
         )
 
-    def _build_kernel(self, kernel: Kernel, key: bytes) -> tuple[Primitive, bool]:
+    def kernel(self, kernel: Kernel, key: bytes) -> tuple[Primitive, bool]:
         if not isinstance(driver := self._driver, AcceleratorDriver):
             raise Unimplemented(
                 "the host runs no source kernels; use gpu:0 or opencl:0", "UNSUPPORTED"

@@ -29,14 +29,15 @@ from deviced_server.executor.work import Array
 _BYTES_PER_SESSION = 1 << 20
 
 
-def load(
+def load_model(
     descriptor: ModelDescriptor, call: Build, device: Device, runner: Runner, lock: Lock
 ) -> "Model":
     if not importlib.util.find_spec("onnxruntime"):
         raise Unimplemented("models need the extra `onnx` on the server", "NO_PROVIDER")
     if device.device_type not in ("CPU", "GPU"):
         raise Unimplemented(
-            "ONNX Runtime has no provider for OpenCL; use cpu:0 or gpu:0", "NO_PROVIDER"
+            f"ONNX Runtime has no provider for {device.device_type}; use cpu:0 or gpu:0",
+            "NO_PROVIDER",
         )
     with lock:
         claim = runner.account.claim(
