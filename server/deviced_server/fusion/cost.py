@@ -2,6 +2,7 @@
 
 import math
 
+from deviced.common.ops.fourier import TRANSFORMS
 from deviced.v1 import device_pb2
 from deviced.v1 import fusion_pb2 as pb
 from deviced_server.fusion.analysis import Analysis
@@ -76,7 +77,7 @@ class CostModel:
     def _library_seconds(self, kernel: Analysis) -> float:
         node: Node = next(iter(kernel.roots))
         cycles, cores = _LIBRARY_CYCLES * kernel.flops, 1
-        family = "fft" if "fft" in node.name and "shift" not in node.name else node.name
+        family = "fft" if node.name in TRANSFORMS else node.name
         if node.kind is Kind.LIBRARY and family == "matmul" and node.spec.dtype.char in "fdFD":
             lanes = self.vector_bytes / kernel.widest
             cycles, cores = kernel.flops / lanes / _MATMUL_FLOPS_PER_LANE, self.cores

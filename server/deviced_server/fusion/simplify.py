@@ -8,7 +8,7 @@ import numpy as np
 
 from deviced.common import graph as graphs
 from deviced.common.graph import Graph, Instruction
-from deviced.common.ops import Op
+from deviced.common.ops import Op, Placement
 from deviced.common.spec import Spec
 from deviced_server.fusion import counting, elementwise, reductions
 from deviced_server.fusion.cost import CostModel
@@ -133,7 +133,7 @@ def _library_takes(net: Network, op: Op, x: Ref) -> bool:
 def _view(net: Network, op: Op, operands: list[Ref]) -> Ref | None:
     (result,), attributes = op.outputs, op.plan.attributes
     match op.name, operands:
-        case "reshape" | "expand_dims" | "squeeze", [x]:
+        case _, [x, *_] if op.plan.placement is Placement.VIEW:
             return net.reshape(x, result.shape)
         case "permute_dims", [x]:
             return x.permuted(attributes["axes"])

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.ops import Op, Placement
+from deviced.common.ops.fourier import TRANSFORMS
 from deviced.common.ops.shaping import out_of_bounds
 from deviced.common.shared_memory import bytes_of
+from deviced.common.spec import Spec
 from deviced.v1.device_pb2 import Device
 from deviced_server.backends.accelerator.platform import (
     Argument,
@@ -112,12 +114,12 @@ class AcceleratorDriver:
         return steps, len(code.binary)
 
     def _launches(self, call: Call) -> list[Launch] | None:
-        launches, name = launches_for(call), call.op.name
+        launches = launches_for(call)
         if launches is None:
-            self._need("sort" if name in _SORTS else "fft" if "fft" in name else "complex", name)
+            self._need(_library_for(call.op), call.op.name)
         return None if launches and self.platform.prefers_library(call) else launches
 
-    def _need(self, feature: str, user: str) -> None:
+    def _need(self, feature: str | None, user: str) -> None:
         if feature in self._device.description.lacks:
             message = f"{self._device.name} lacks {feature}, which {user} needs"
             raise Unimplemented(message, "DEVICE_LACKS", feature=feature)
@@ -150,6 +152,18 @@ class AcceleratorDriver:
         if words[0] == BAD_INDEX:
             assert op is not None
             x, indices = op.operands
-            raise out_of_bounds(int(words[1].astype(indices.dtype)), x.shape, op.attributes["axis"])  # type: ignore[union-attr]
+            assert isinstance(x, Spec)
+            assert isinstance(indices, Spec)
+            raise out_of_bounds(int(words[1].astype(indices.dtype)), x.shape, op.attributes["axis"])
         if words[0]:
             raise InvalidArgument("integers to negative integer powers are not allowed", "BAD_OP")
+
+
+def _library_for(op: Op) -> str | None:
+    """Returns the feature, of those that a device may lack, without which this op cannot run."""
+    if op.name in _SORTS:
+        return "sort"
+    if op.name in TRANSFORMS:
+        return "fft"
+    types = (x.dtype if isinstance(x, Spec) else np.dtype(x) for x in (*op.operands, *op.outputs))
+    return "complex" if any(each.kind == "c" for each in types) else None

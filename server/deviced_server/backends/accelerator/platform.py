@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from deviced.common.errors import InvalidArgument
+from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.kernel import Kernel
 from deviced.common.shared_memory import Bytes, bytes_of
 from deviced.v1.primitive_pb2 import KernelParameter
@@ -124,8 +124,9 @@ class Platform(abc.ABC):
         return False
 
     def library(self, call: Call) -> Callable[[Slots], None]:
-        """A platform that has none lists among its device's `lacks` all that needs one."""
-        raise NotImplementedError
+        """Runs an op for which there is no kernel of ours."""
+        message = f"this kind of device has no kernel for {call.op}; run it on the host"
+        raise Unimplemented(message, "UNSUPPORTED")
 
     def buffer(self, nbytes: int) -> Buffer:
         return Buffer(self.allocate(max(nbytes, 1)), nbytes, self)
