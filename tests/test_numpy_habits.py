@@ -55,6 +55,7 @@ np.cumulative_prod(x, axis=1); np.diff(x, 2); np.diff(x > 0, axis=0)
 np.sort(x); np.sort(x, None); x.argsort(0); np.argsort(v, kind="stable")
 np.dot(x, v); x.dot(x.T); np.dot(2, x); np.dot(x.T[:3, :3], c); np.inner(x, x); np.outer(v, HOST)
 np.tensordot(c, x, 1); np.tensordot(c, c, ([0, 2], [0, 2])); np.matmul(c, x)
+np.linalg.matmul(c, x); x.sum(0, None, None, 1); np.max(a=x, axis=0, out=None); np.stack(arrays=[v])
 np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True)
 np.linalg.norm(i[0], 1); np.linalg.norm(x, np.inf, 0)
 np.fft.fft(x); np.fft.ifft(x, 4, 0); np.fft.rfft(v)
@@ -114,6 +115,8 @@ def test_every_function_is_tried():
         (scipy.special.gamma, "gamma"),
         (lambda x: np.add.at(x, [0], 1), "add.at"),
         (lambda x: np.sum(x, where=True), "numpy.sum"),
+        (lambda x: x.sum(0, axis=1), "too many arguments"),
+        (lambda x: x.max(0, x[0]), "out= in numpy.max"),
         (lambda x: x.reshape(-1, order="F"), "numpy.reshape"),
         (lambda x: np.where(x), "numpy.where"),
         (lambda x: np.exp(x, where=True), "where= in exp"),

@@ -78,7 +78,7 @@ def test_the_standards_elementwise_functions_are_all_there():
         logical_xor maximum minimum multiply negative nextafter not_equal positive pow real
         reciprocal remainder round sign signbit sin sinh square sqrt subtract tan tanh trunc
     """
-    assert set(standard.split()) == {*UNARY, *BINARY, "clip"}
+    assert set(standard.split()) <= {*UNARY, *BINARY, "clip"}
 
 
 @pytest.mark.parametrize("name", UNARY)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from deviced.common.errors import InvalidArgument
 from deviced.habits.base import as_array, run, unsupported
@@ -21,6 +22,10 @@ def index(x: Any, key: Any) -> Any:
         if not _is_basic(each)
     )
     return picked._as_view_of(x) if all(numbers) else picked
+
+
+def along(x: Any, axis: int, item: Any) -> Any:
+    return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (item,)]
 
 
 def _pick(x: Any, items: list[Any]) -> Any:

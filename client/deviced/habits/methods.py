@@ -6,7 +6,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from deviced.common.values import NUMBERS
-from deviced.habits import functions, indexing, rearranging, ufuncs  # noqa: F401
+
+# Importing `computing` and `rearranging` enters their functions in the table.
+from deviced.habits import computing, functions, indexing, rearranging, ufuncs  # noqa: F401
 from deviced.habits.base import OnDevice, as_operand, run, unsupported
 
 _OPERANDS = (OnDevice, *NUMBERS, np.ndarray, np.generic, list, tuple)

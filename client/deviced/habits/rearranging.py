@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from deviced.common.errors import InvalidArgument
 from deviced.common.ops.table import phantom
 from deviced.habits.base import as_array, check_fixed, run, unsupported
-from deviced.habits.functions import Function, along, implements
+from deviced.habits.functions import Function, implements
+from deviced.habits.indexing import along
 
 
 @implements(np.reshape)
@@ -27,21 +28,14 @@ implements(np.squeeze)(partial(_reshaping, np.squeeze))
 implements(np.expand_dims)(partial(_reshaping, np.expand_dims))
 implements(np.atleast_1d)(lambda a, /: _reshaping(np.atleast_1d, a))
 implements(np.atleast_2d)(lambda a, /: _reshaping(np.atleast_2d, a))
-implements(np.broadcast_to)(lambda array, shape: run("broadcast_to", as_array(array), shape=shape))
-implements(np.flip)(lambda m, axis=None: run("flip", m, axis=axis))
-implements(np.flipud)(lambda m: run("flip", m, axis=0))
-implements(np.fliplr)(lambda m: run("flip", m, axis=1))
-
-
-@implements(np.transpose)
-def _transpose(a: Any, axes: Any = None) -> Any:
-    return run("permute_dims", as_array(a), axes=axes)
+implements(np.flipud)(lambda m: np.flip(m, 0))
+implements(np.fliplr)(lambda m: np.flip(m, 1))
 
 
 def _permuting(function: Function, /, a: Any, *arguments: Any, **options: Any) -> Any:
     """NumPy shows where each axis goes, on an empty array whose strides number them."""
     numbered = np.ndarray((0,) * a.ndim, "u1", b"", strides=tuple(range(a.ndim)))
-    return _transpose(a, function(numbered, *arguments, **options).strides)
+    return run("permute_dims", as_array(a), axes=function(numbered, *arguments, **options).strides)
 
 
 for _function in (np.swapaxes, np.moveaxis, np.matrix_transpose):
@@ -60,11 +54,6 @@ def _broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
 @implements(np.concatenate)
 def _concatenate(arrays: Any, /, axis: Any = 0) -> Any:
     return run("concat", *map(as_array, arrays), axis=axis)
-
-
-@implements(np.stack)
-def _stack(arrays: Any, axis: int = 0) -> Any:
-    return run("stack", *map(as_array, arrays), axis=axis)
 
 
 @implements(np.vstack)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from deviced.common import limits
 from deviced.common.errors import FailedPrecondition, InvalidArgument
 from deviced.common.graph import Builder, Graph
-from deviced.common.ops import Operand
+from deviced.common.ops import OPS, Op, Operand
 from deviced.common.ops.op import describe_operand
 from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
@@ -19,9 +19,6 @@ from deviced.tracing import nests
 from deviced.tracing.aliasing import Alias
 from deviced.tracing.tracer import Tracer, tracer_for
 
-# The ops whose results NumPy makes views, or may.
-_VIEWS = {"broadcast_to", "flip", "imag", "permute_dims", "real", "reshape", "slice"}
-_NEVER_SCALARS = {"empty", "full", "ones", "where", "zeros"}  # Even where a result has no axes.
 _EMBEDDED_BYTES = 2 * limits.MIB
 # A descriptor that is made anew at each call should be quick to send and to look up.
 _EMBEDDED_BYTES_PER_CALL = 16 * limits.KIB
@@ -84,18 +81,11 @@ class Recording:
     def run(self, name: str, operands: Sequence[Any], attributes: dict[str, Any]) -> Any:
         builder = self._builder
         number = builder.op(name, list(map(self.id_of, operands)), attributes)
-        specs = builder.instructions[number].detail.plan.outputs
-        if len(specs) > 1:
-            return tuple(
-                tracer_for(self, builder.pick(i, [number]), x) for i, x in enumerate(specs)
-            )
-        (spec,), base = specs, operands[0] if operands else None
-        was_array = type(base) is Tracer and base._alias is not None
-        if name in _VIEWS and was_array and (spec.shape or ... in attributes.get("key", (...,))):
-            key = builder.instructions[number].detail.plan.attributes.get("key")
-            return Tracer(self, number, spec, base._alias.view(base.shape, key))  # type: ignore[union-attr]
-        is_array = spec.shape or name in _NEVER_SCALARS or (name == "astype" and was_array)
-        return Tracer(self, number, spec, Alias([]) if is_array else None)
+        op = builder.instructions[number].detail
+        if len(op.outputs) > 1:
+            picks = enumerate(op.outputs)
+            return tuple(tracer_for(self, builder.pick(i, [number]), spec) for i, spec in picks)
+        return Tracer(self, number, op.outputs[0], _alias_of_result(op, operands, attributes))
 
     def calculate(self, name: str, operands: Sequence[Any]) -> Tracer:
         number = self._builder.arithmetic(name, list(map(self.id_of, operands)))
@@ -157,3 +147,15 @@ class Recording:
     def _capture(self, array: Any) -> int:
         self._captured.append(array)
         return self._builder.parameter(Spec(array.shape, array.dtype))
+
+
+def _alias_of_result(op: Op, operands: Sequence[Any], attributes: dict[str, Any]) -> Alias | None:
+    """Returns None where NumPy would give a scalar."""
+    definition, has_axes = OPS[op.name], bool(op.outputs[0].shape)
+    if operands and type(base := operands[0]) is Tracer and base._alias is not None:
+        # An index that leaves no axes gives a scalar, unless it holds `...`.
+        if definition.is_view_in_numpy and (has_axes or ... in attributes.get("key", (...,))):
+            return base._alias.view(base.shape, op.plan.attributes.get("key"))
+        if op.name == "astype":
+            return Alias([])
+    return Alias([]) if has_axes or definition.is_array_in_numpy else None

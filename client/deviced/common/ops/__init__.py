@@ -1,9 +1,16 @@
 """The built-in ops. Each is defined once, in the module of its family, for clients and devices."""
 
-from deviced.common.ops import creation, elementwise, fourier, linalg, ordering, reductions, shaping
+# Importing a family enters its ops in the table.
+from deviced.common.ops import (  # noqa: F401
+    creation,
+    elementwise,
+    fourier,
+    linalg,
+    ordering,
+    reductions,
+    shaping,
+)
 from deviced.common.ops.op import Op
 from deviced.common.ops.table import OPS, Operand, Placement
 
-FAMILIES = (elementwise, reductions, ordering, linalg, creation, shaping, fourier)
-
-__all__ = ["FAMILIES", "OPS", "Op", "Operand", "Placement"]
+__all__ = ["OPS", "Op", "Operand", "Placement"]

@@ -21,13 +21,12 @@ def _constant(value: int) -> Planner:
     return plan
 
 
-op("zeros", does_no_arithmetic=True)(_constant(0))
-op("ones", does_no_arithmetic=True)(_constant(1))
 # Arrays are immutable and pooled memory holds others' data, so `empty` can only be `zeros`.
-op("empty", does_no_arithmetic=True)(_constant(0))
+for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
+    op(_name, does_no_arithmetic=True, is_array_in_numpy=True)(_constant(_value))
 
 
-@op("full", takes_scalars=True, keyword_operands=("fill_value",))
+@op("full", takes_scalars=True, keyword_operands=("fill_value",), is_array_in_numpy=True)
 def _full(fill_value: Operand, /, *, shape: Any, dtype: Any = None) -> Plan:
     if fill_value is type(None):
         raise TypeError("fill_value is missing")

@@ -10,15 +10,14 @@ from deviced.common.ops.attributes import dtype_name, integer
 from deviced.common.ops.table import Operand, Placement, Plan, Planner, op, sample
 from deviced.common.spec import Spec
 
-_UNARY = """
-    abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag
-    isfinite isinf isnan log log1p log2 log10 logical_not negative positive real reciprocal sign
-    signbit sin sinh sqrt square tan tanh trunc
-"""
-_BINARY = """
-    add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign
-    divide equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and
-    logical_or logical_xor maximum minimum multiply nextafter not_equal pow remainder subtract
+# Each is NumPy's ufunc of that name.
+_UFUNCS = """
+    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift
+    bitwise_or bitwise_right_shift bitwise_xor ceil conj copysign cos cosh divide equal exp expm1
+    floor floor_divide greater greater_equal hypot isfinite isinf isnan less less_equal log log1p
+    log2 log10 logaddexp logical_and logical_not logical_or logical_xor maximum minimum multiply
+    negative nextafter not_equal positive pow reciprocal remainder sign signbit sin sinh sqrt square
+    subtract tan tanh trunc
 """
 # No float64 has a digit beyond this, and NumPy loops once for each.
 _MAX_DECIMALS = 400
@@ -40,12 +39,15 @@ def _binary(function: Callable[..., Any]) -> Planner:
     return lambda x1, x2, /: _broadcast(function, x1, x2)
 
 
-for _names, _planner in ((_UNARY, _unary), (_BINARY, _binary)):
-    for _name in _names.split():
-        op(_name, takes_scalars=True)(_planner(getattr(np, _name)))
+for _name in _UFUNCS.split():
+    _ufunc = getattr(np, _name)
+    op(_name, takes_scalars=True)({1: _unary, 2: _binary}[_ufunc.nin](_ufunc))
+
+op("real", takes_scalars=True, is_view_in_numpy=True)(_unary(np.real))
+op("imag", takes_scalars=True, is_view_in_numpy=True)(_unary(np.imag))
 
 
-@op("where", takes_scalars=True)
+@op("where", takes_scalars=True, is_array_in_numpy=True)
 def _where(condition: Operand, x1: Operand, x2: Operand, /) -> Plan:
     return _broadcast(np.where, condition, x1, x2)
 

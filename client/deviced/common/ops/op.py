@@ -151,16 +151,14 @@ def arrange(
     if definition.takes_list and len(operands) == 1 and type(operands[0]) in (list, tuple):
         return tuple(operands[0])
     if names := definition.keyword_operands:
-        parameters = definition.signature.parameters.values()
-        absent = sum(each.kind is each.POSITIONAL_ONLY for each in parameters) - len(operands)
+        absent = definition.operand_count - len(operands)
         if 0 < absent <= len(names):
             return (*operands, *(attributes.pop(name, None) for name in names[-absent:]))
     return operands
 
 
 def _keywords_hint(definition: Definition) -> str:
-    parameters = definition.signature.parameters.values()
-    keywords = [f"{each.name}=" for each in parameters if each.kind is each.KEYWORD_ONLY]
+    keywords = [f"{each}=" for each in definition.attribute_defaults]
     return f"; its attributes go by keyword: {', '.join(keywords)}" if keywords else ""
 
 

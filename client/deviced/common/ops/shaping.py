@@ -15,6 +15,7 @@ from deviced.common.spec import Spec
 View = Callable[[NDArray[Any]], Any]
 
 _moving = partial(op, does_no_arithmetic=True)
+_viewing = partial(_moving, is_view_in_numpy=True)
 
 
 def _relabel(x: Spec, shape: tuple[int, ...], /, **attributes: Any) -> Plan:
@@ -29,37 +30,37 @@ def _copy_of(view: View, x: Spec, /, **attributes: Any) -> Plan:
     )
 
 
-@_moving("reshape")
+@_viewing("reshape")
 def _reshape(x: Spec, /, *, shape: Any) -> Plan:
     shape = phantom(x).reshape(integers("shape", shape)).shape
     return _relabel(x, shape, shape=shape)
 
 
-@_moving("expand_dims")
+@_viewing("expand_dims")
 def _expand_dims(x: Spec, /, *, axis: int = 0) -> Plan:
     axis = one_axis(axis, x.ndim + 1)
     return _relabel(x, np.expand_dims(phantom(x), axis).shape, axis=axis)
 
 
-@_moving("squeeze")
+@_viewing("squeeze")
 def _squeeze(x: Spec, /, *, axis: Any) -> Plan:
     axis = axis_set(integers("axis", axis), x.ndim)
     return _relabel(x, phantom(x).squeeze(axis).shape, axis=axis)
 
 
-@_moving("permute_dims")
+@_viewing("permute_dims")
 def _permute_dims(x: Spec, /, *, axes: Any = None) -> Plan:
     axes = ordered_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     return _copy_of(lambda array: array.transpose(axes), x, axes=axes)
 
 
-@_moving("broadcast_to")
+@_viewing("broadcast_to")
 def _broadcast_to(x: Spec, /, *, shape: Any) -> Plan:
     shape = Spec(integers("shape", shape), x.dtype).shape
     return _copy_of(lambda array: np.broadcast_to(array, shape), x, shape=shape)
 
 
-@_moving("flip")
+@_viewing("flip")
 def _flip(x: Spec, /, *, axis: Any = None) -> Plan:
     axis = axis_set(axis, x.ndim)
     return _copy_of(lambda array: np.flip(array, axis), x, axis=axis)
@@ -75,7 +76,7 @@ def _canonical_index(item: int | slice, size: int) -> int | slice:
     return slice(picked[0], None if stop < 0 else stop, picked.step)
 
 
-@_moving("slice")
+@_viewing("slice")
 def _slice(x: Spec, /, *, key: Any) -> Plan:
     items = list(key) if isinstance(key, tuple) else [key]
     for item in items:

@@ -54,11 +54,26 @@ class Definition:
     takes_list: bool = False
     # Whether it only moves or converts elements, and so can work on a storage type.
     does_no_arithmetic: bool = False
+    # Whether NumPy's result may be a view, through which a change in place would show.
+    is_view_in_numpy: bool = False
+    # Whether NumPy gives an array, and not a scalar, even where the result has no axes.
+    is_array_in_numpy: bool = False
     results: int = 1
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.planner)
+
+    @functools.cached_property
+    def operand_count(self) -> int:
+        """A list of operands counts as one."""
+        return sum(each.kind is each.POSITIONAL_ONLY for each in self.signature.parameters.values())
+
+    @functools.cached_property
+    def attribute_defaults(self) -> dict[str, Any]:
+        """By name, for every attribute. A required one has `inspect.Parameter.empty`."""
+        parameters = self.signature.parameters.values()
+        return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
 
 
 OPS: dict[str, Definition] = {}
