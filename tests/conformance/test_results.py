@@ -109,6 +109,18 @@ def test_python_numbers_take_the_array_s_precision(fused, dtype, is_fixed, numbe
     assert_all_same(fused, calls, awkward(dtype), number)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_no_single_divisor_or_shift_traps(fused, dtype):
+    """One number throughout takes other code than an array does, and a constant other again."""
+    x, calls = awkward(dtype), {}
+    for n in np.flatnonzero(np.isin(x, [0, -1, np.iinfo(dtype).bits])):
+        for f in (np.floor_divide, np.remainder, np.left_shift, np.right_shift):
+            calls[f"{f.__name__} by a constant {x[n]}"] = lambda a, f=f, n=n: f(a, x[n])
+            calls[f"{f.__name__} by an element {x[n]}"] = lambda a, f=f, n=n: f(a, a[n])
+            calls[f"{f.__name__} of one by {x[n]}"] = lambda a, f=f, n=n: f(a.min(), a[n])
+    assert_all_same(fused, calls, x)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_powers_with_fixed_exponents(fused, dtype):
     exponents = [0, 1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 2.0, 1.5]
