@@ -47,6 +47,7 @@ x.clip(0, 1); np.clip(x, min=0); np.clip(x, None, v); np.where(x > 0, x, 0); np.
 np.nan_to_num(np.log(x)); np.nan_to_num(1 / (x * 0), posinf=7); np.nan_to_num(i)
 x.sum(); x.sum(0); np.sum(c, (0, 2), keepdims=True); i.sum(dtype="f4"); x.prod(1); np.prod(i)
 x.mean(-1); np.mean(i); x.var(); np.var(x, 0, ddof=1); x.std(1); np.std(x, correction=1)
+x[:0].var(0); x[:0].std(0, ddof=-1)
 x.max(); np.max(x, 1); np.amax(x); x.min(0); np.min(i); np.amin(x, 0); np.ptp(x, 1)
 x.argmax(); np.argmax(x, 1); x.argmin(0); np.argmin(v); i.all(); np.all(i, 0); i.any(); np.any(i)
 np.count_nonzero(i, axis=0); x.cumsum(); np.cumsum(x, 1); x.cumprod(0); np.cumprod(v)
@@ -154,6 +155,12 @@ def test_indices_are_checked_on_each_axis(stream):
 def test_a_wrong_axis_or_size_is_an_invalid_argument(call):
     with pytest.raises(deviced.InvalidArgument, match=call[3:7]):
         deviced.trace(as_function(call), *NAMES.values())
+
+
+@pytest.mark.parametrize("ufunc", [np.fabs, np.radians, np.rad2deg])
+def test_a_ufunc_of_real_numbers_refuses_complex_ones(ufunc):
+    with pytest.raises(deviced.InvalidArgument, match=f"{ufunc.__name__} does not take complex64"):
+        deviced.trace(ufunc, deviced.Spec(3, "complex64"))
 
 
 def test_in_place_operators_leave_other_names_alone_and_keep_the_type(stream):

@@ -32,6 +32,15 @@ def test_a_function_compiles_once_for_each_shape_whatever_its_scalars(own_addres
         assert_same(np.asarray(stream.run(graph, X, 1, True)), step(X, 1.0, 1))
 
 
+@pytest.mark.parametrize("number", [True, 3, 1.5, 1 - 2j])
+def test_the_parts_of_a_python_number_stay_python_numbers(fused, number):
+    def function(x, n):
+        return [x * each for each in (n.real, n.imag, n.conjugate(), np.real(n), np.imag(n))]
+
+    for x in (X, X > 2):
+        assert_same(fused(function, x, number), function(x, number))
+
+
 def test_a_function_is_never_stale(stream):
     for factor, table in [
         (1, X),

@@ -11,45 +11,52 @@ from deviced.common.errors import InvalidArgument
 from deviced.common.ops import OPS
 from deviced.habits.base import OnDevice, as_array, as_operand, run, unsupported
 
-_CALLS: dict[np.ufunc, Callable[..., Any]] = {
-    ufunc: partial(run, name)
-    for name in OPS
-    if isinstance(ufunc := getattr(np, name, None), np.ufunc)
-}
 
+def _converting(ufunc: np.ufunc, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Gives `call` its operand in the type in which the ufunc would work on it."""
 
-def _inexact(x: Any) -> Any:
-    """Converts as the ufuncs do that work only on floats."""
-    x = as_array(x)
-    return x.astype(np.result_type(x.dtype, np.float16), copy=False)
+    def convert_and_call(x: Any) -> Any:
+        x = as_array(x)
+        try:
+            dtype, _ = ufunc.resolve_dtypes((x.dtype, None))
+        except TypeError:
+            raise InvalidArgument(f"{ufunc.__name__} does not take {x.dtype}", "BAD_OP") from None
+        return call(x.astype(dtype, copy=False))
+
+    return convert_and_call
 
 
 def _passing_over_nan(choose: np.ufunc) -> Callable[[Any, Any], Any]:
     return lambda a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, choose(a, b)))
 
 
-_COMPOSITES: list[tuple[tuple[np.ufunc, ...], Callable[..., Any]]] = [
-    ((np.radians, np.deg2rad), lambda x: _inexact(x) * (math.pi / 180)),
-    ((np.degrees, np.rad2deg), lambda x: _inexact(x) * (180 / math.pi)),
-    ((np.fabs,), lambda x: abs(_inexact(x))),
-    ((np.rint,), lambda x: run("round", _inexact(x))),
-    ((np.exp2,), lambda x: run("pow", 2.0, _inexact(x))),
-    ((np.fmax,), _passing_over_nan(np.maximum)),
-    ((np.fmin,), _passing_over_nan(np.minimum)),
-    ((np.divmod,), lambda a, b: (np.floor_divide(a, b), np.remainder(a, b))),
-    ((np.vecdot,), lambda a, b: _vecdot(as_array(a), as_array(b))),
-]
-for _ufuncs, _call in _COMPOSITES:
-    _CALLS.update(dict.fromkeys(_ufuncs, _call))
-
-
 def _vecdot(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
     if not a.ndim or a.shape[-1:] != b.shape[-1:]:
         raise InvalidArgument(f"vecdot: the last axes of {a.shape} and {b.shape} differ", "BAD_OP")
     products = (np.conj(a) if a.dtype.kind == "c" else a) * b
     return products.sum(-1, products.dtype)
 
 
+_ON_FLOATS: dict[np.ufunc, Callable[[Any], Any]] = {
+    **dict.fromkeys([np.radians, np.deg2rad], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys([np.degrees, np.rad2deg], lambda x: x * (180 / math.pi)),
+    np.fabs: abs,
+    np.rint: partial(run, "round"),
+    np.exp2: partial(run, "pow", 2.0),
+}
+_CALLS: dict[np.ufunc, Callable[..., Any]] = {
+    **{ufunc: _converting(ufunc, call) for ufunc, call in _ON_FLOATS.items()},
+    np.fmax: _passing_over_nan(np.maximum),
+    np.fmin: _passing_over_nan(np.minimum),
+    np.divmod: lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
+    np.vecdot: _vecdot,
+    **{
+        ufunc: partial(run, name)
+        for name in OPS
+        if isinstance(ufunc := getattr(np, name, None), np.ufunc)
+    },
+}
 _FOLDS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {
     (np.add, "reduce"): np.sum,
     (np.multiply, "reduce"): np.prod,

@@ -108,7 +108,14 @@ class TracedNumber(Tracer):
 
     @property
     def real(self) -> Any:
-        return self if self._type is not complex else super().real
+        return self._recording.calculate("real", (self,))
+
+    @property
+    def imag(self) -> Any:
+        return self._recording.calculate("imag", (self,))
+
+    def conjugate(self) -> Any:
+        return self._recording.calculate("conjugate", (self,))
 
     @property
     def _is_number(self) -> bool:

@@ -91,9 +91,8 @@ def _spell(
     if type(result) is Spec and result.nbytes:
         if not all(each.size for each in operands):
             if detail.name in _OF_NOTHING:
-                with np.errstate(all="ignore"):
-                    value = np.array(_OF_NOTHING[detail.name]).astype(result.dtype)
-                return net.constant(value).broadcast(result.shape)._replace(via=(number,))
+                value = _of_nothing(net, detail)
+                return value.broadcast(result.shape)._replace(via=(number,))
         elif (view := _view(net, detail, operands)) is not None:
             return view._replace(via=(*view.via[-_MOST_VIA:], number))
         else:
@@ -102,6 +101,13 @@ def _spell(
                 return net.convert(computed, result.dtype).broadcast(result.shape)
     given = [x if _library_takes(net, detail, x) else net.copy(x) for x in operands]
     return net.add(Kind.LIBRARY, detail.name, result, given, detail)
+
+
+def _of_nothing(net: Network, op: Op) -> Ref:
+    has_divisor = op.attributes.get("correction", 0) < 0  # Then a variance is not 0 / 0.
+    with np.errstate(all="ignore"):
+        value = np.array(0.0 if has_divisor else _OF_NOTHING[op.name])
+        return net.constant(value.astype(op.outputs[0].dtype))
 
 
 def _compute(net: Network, op: Op, operands: list[Ref], staging: Staging | None) -> Ref:
