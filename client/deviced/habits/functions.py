@@ -27,6 +27,7 @@ def _namesakes() -> Iterator[tuple[Function, str]]:
             function = getattr(module, name, None)
             if definition.operand_count and isinstance(function, type(np.sum)):
                 yield function, name
+                break  # Where np.linalg repeats a name, as with `trace`, it is another function.
 
 
 def _run_namesake(name: str, function: Function, /, *arguments: Any, **options: Any) -> Any:
