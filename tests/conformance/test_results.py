@@ -259,6 +259,21 @@ def test_results_too_large_for_the_caches(fused, shape):
     assert_same(fused(function, x), function(x))
 
 
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64"])
+def test_large_results_whose_rows_start_within_cache_lines(executor, fused, dtype):
+    cache = max((each.size_bytes for each in executor.device.description.caches), default=0)
+    rows = min(cache, 128 << 20) // (2 * 3 * 2053 * np.dtype(dtype).itemsize) + 7
+    x = np.random.default_rng(6).integers(0, 99, (rows, 3, 2053), "uint8").astype(dtype)
+    functions = [
+        lambda x: x + x[0, 0],
+        lambda x: x[..., ::-1] - x.max(-1, keepdims=True),
+        lambda x: (y := x - x.min((1, 2), keepdims=True) * x[0, 0], y * np.float64(2)),
+        lambda x: np.concatenate([x, x[:1]]) + x[0, 0],  # In place.
+    ]
+    for function in functions:
+        assert_same(fused(function, x), function(x))
+
+
 def test_what_the_emitter_lacks_runs_in_the_library(executor, lacks, fused):
     def function(z, half, empty):
         spectrum = np.fft.fft((z * 2 + 1).T)

@@ -246,7 +246,7 @@ class Code:
         return results
 
     def when(
-        self, condition: Lanes, body: Callable[[], Lanes | None], otherwise: Lanes | None = None
+        self, condition: Lanes, body: Callable[[], Any], otherwise: Lanes | None = None
     ) -> Any:
         """With `otherwise`, the body is a rare correction of it. Returns the value that holds."""
         before, after = self._block, f"after{len(self._lines)}"
@@ -255,7 +255,7 @@ class Code:
         result, last = body(), self._block
         self._lines += [f"br label %{after}", f"{after}:"]
         self._block = after
-        if result is None or otherwise is None:
+        if otherwise is None:
             return None
         choices = f"[{otherwise.name}, %{before}], [{result.name}, %{last}]"
         return self.assign(

@@ -71,6 +71,8 @@ class _Emitter:
         if layout.tiling:
             spans[layout.tiling.axis], spans[layout.axis] = layout.tiling[1:3]
             body = partial(self._tile, layout.tiling)
+        elif layout.line and not nest.passes:
+            spans[layout.axis], body = nest.sizes[layout.axis], self._whole_row
         elif nest.sizes and not layout.is_along_rows:
             vectors = self._task_points // math.prod(nest.sizes[nest.outer :]) // layout.width
             spans[layout.axis] = min(max(vectors, 1) * layout.width, nest.sizes[layout.axis])
@@ -111,10 +113,14 @@ class _Emitter:
             if span == size:
                 code.loop(0, count, body)
             elif start:
-                code.when(begin + span >= size, partial(code.loop, 0, count, body))  # type: ignore[arg-type]
+                code.when(begin + span >= size, partial(code.loop, 0, count, body))
             else:
                 first, end = begin // width, ((begin + span) // width).intrinsic("smin", count)
-                code.when(first < end, partial(code.loop, first, end, body))  # type: ignore[arg-type]
+                code.when(first < end, partial(code.loop, first, end, body))
+
+    def _whole_row(self, scope: _Scope) -> None:
+        del scope.counters[self._layout.axis]
+        self._store_row(scope, list(self._nest.stores), [self._layout.axis])
 
     def _tile(self, tiling: Tiling, scope: _Scope) -> None:
         """Transposes some loads into buffers, so that the loop itself reads along rows."""
@@ -221,6 +227,9 @@ class _Emitter:
             return
         axis, *rest = axes
         self._hoist(scope, [each.value for each in stores])
+        if axis == self._layout.axis and self._layout.line:
+            self._store_by_lines(scope, stores)
+            return
         size = self._nest.sizes[axis]
 
         def step(start: int, width: int | None, number: Lanes) -> None:
@@ -230,6 +239,28 @@ class _Emitter:
             self._layout.pieces(size) if axis == self._layout.axis else [(0, None, size)]
         ):
             self._code.loop(0, count, partial(step, start, width))
+
+    def _store_by_lines(self, scope: _Scope, stores: list[Store]) -> None:
+        """Stores a row's whole cache lines in vectors, and its two ends an element at a time."""
+        code, axis = self._code, self._layout.axis
+        line, width, size = self._layout.line, self._layout.width, self._nest.sizes[axis]
+        _, offset, strides = stores[0].access
+        place = sum((n * strides[a] for a, n in scope.counters.items()), code.constant(offset))
+        first = -place & (line - 1)
+        lines = (size - first) // line
+        end = first + lines * line
+
+        def element(position: Lanes) -> None:
+            self._store(scope.at(axis, position, 1), stores)
+
+        def vector(count: int, number: Lanes) -> None:
+            self._store_row(scope.at(axis, first + number * count, count), stores, [])
+
+        wide = (size - 2 * line) // width  # This leaves a line, as a loop runs at least once.
+        code.when(first > 0, partial(code.loop, 0, first, element))
+        code.loop(0, wide, partial(vector, width))
+        code.loop(wide * width // line, lines, partial(vector, line))
+        code.when(end < size, partial(code.loop, end, size, element))
 
     def _prefetch(self, scope: _Scope, depth: int) -> None:
         """While the second pass works in the cache, what the later ones need is on its way."""

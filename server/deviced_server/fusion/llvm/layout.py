@@ -20,6 +20,9 @@ _WORTH_UNROLLING = 1 << 20
 _LIGHT_WORK, _HEAVY_WORK = 24, 64
 _FOLD_COST = 8
 _LINE_COST = 4
+# A shorter row is mostly ends, and a longer one may have to be shared among threads.
+_REALIGNED_LINES = range(64, 4096)
+_MOST_REALIGNED_WORK = 16  # With more, a row's ends cost what its lines save.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Layout:
         self.is_along_rows = self.axis >= nest.outer
         self.width = self.lanes * self._vectors_at_a_time(target)
         self.kept = self._keep() if self.is_along_rows else {}
+        # The elements in a cache line if rows are stored line by line, and else 0.
+        self.line = self._realign()
 
     def pieces(self, size: int) -> list[tuple[int, int, int]]:
         """Cuts an axis into runs of vectors, and returns each one's start, width and count."""
@@ -63,18 +68,44 @@ class Layout:
 
     def streams(self, store: Store, count: int) -> bool:
         """Says whether to write this many lanes past the caches, which saves reading them first."""
-        nest, strides = self._nest, store.access.strides
-        size = nest.values[store.value].dtype.itemsize
-        stored = math.prod(n for n, stride in zip(nest.sizes, strides, strict=True) if stride)
-        steps = [stride for axis, stride in enumerate(strides) if axis != self.axis]
+        size = self._size_of(store)
+        is_in_lines = count % self.lanes == 0 and count * size % LINE_BYTES == 0
+        is_aligned = bool(self.line) or self._starts_on_lines(store)
+        return is_in_lines and is_aligned and self._is_long_and_dense(store)
+
+    def _size_of(self, store: Store) -> int:
+        return self._nest.values[store.value].dtype.itemsize
+
+    def _is_long_and_dense(self, store: Store) -> bool:
+        strides = store.access.strides
+        stored = math.prod(n for n, stride in zip(self._nest.sizes, strides, strict=True) if stride)
+        return stored * self._size_of(store) >= self._cache_bytes and strides[self.axis] == 1
+
+    def _starts_on_lines(self, store: Store) -> bool:
+        steps = [stride for axis, stride in enumerate(store.access.strides) if axis != self.axis]
         if self.tiling:  # The last tile starts this far from the end.
-            steps.append(nest.sizes[self.axis])
-        return (
-            stored * size >= self._cache_bytes
-            and strides[self.axis] == 1
-            and count % self.lanes == 0
-            and all(each * size % LINE_BYTES == 0 for each in (count, *steps))
+            steps.append(self._nest.sizes[self.axis])
+        return all(each * self._size_of(store) % LINE_BYTES == 0 for each in steps)
+
+    def _realign(self) -> int:
+        """Only whole lines can be written past the caches, and a row may start within one."""
+        nest = self._nest
+        if self.tiling or not nest.sizes or (nest.passes and not self.is_along_rows):
+            return 0
+        stores = [each for each in nest.stores if not nest.passes or nest.is_inner(each)]
+        if len({each.access[1:] for each in stores}) != 1:
+            return 0
+        narrowest = min(stores, key=self._size_of)
+        if not self._is_long_and_dense(narrowest) or self._starts_on_lines(narrowest):
+            return 0
+        line = LINE_BYTES // self._size_of(narrowest)
+        needed = nest.needed_for(
+            (each.value for each in stores),
+            lambda number: number in self.kept or not nest.axes[number] >> self.axis & 1,
         )
+        is_light = sum(nest.values[each].cost for each in needed) <= _MOST_REALIGNED_WORK
+        fits = self.width % line == 0 and nest.sizes[self.axis] // line in _REALIGNED_LINES
+        return line if is_light and fits else 0
 
     def _vectors_at_a_time(self, target: Target) -> int:
         """Several hide their instructions' latency, and take longer to compile."""
