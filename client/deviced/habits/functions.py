@@ -30,22 +30,40 @@ def _namesakes() -> Iterator[tuple[Function, str]]:
                 break  # Where np.linalg repeats a name, as with `trace`, it is another function.
 
 
-def _run_namesake(name: str, function: Function, /, *arguments: Any, **options: Any) -> Any:
+def _running(name: str, function: Function) -> Function:
     """NumPy's first parameters are the op's operands, and the others must be its attributes."""
-    definition, parameters = OPS[name], _parameters_of(function)
-    given = dict(zip(parameters, arguments, strict=False), **options)
-    if len(given) < len(arguments) + len(options):
-        raise unsupported(f"this call of {_name_of(function)}: it has too many arguments")
-    if given.get("out") is None:
-        given.pop("out", None)
-    operands = [given.pop(each) for each in parameters[: definition.operand_count] if each in given]
-    for key, value in given.items():
-        if key not in definition.attribute_defaults:
-            raise unsupported(f"{key}= in {_name_of(function)}")
-        if type(definition.attribute_defaults[key]) is bool:  # NumPy takes any truth value.
-            given[key] = bool(value)
+    definition = OPS[name]
+    count, defaults = definition.operand_count, definition.attribute_defaults
     convert = as_operand if definition.takes_scalars else as_array
-    return run(name, *map(convert, operands[0] if definition.takes_list else operands), **given)
+
+    def call(*arguments: Any, **given: Any) -> Any:
+        if len(arguments) != count:
+            arguments = _split_arguments(function, count, arguments, given)
+        for key in given:
+            if key not in defaults:
+                raise unsupported(f"{key}= in {_name_of(function)}")
+            if type(defaults[key]) is bool:  # NumPy takes any truth value.
+                given[key] = bool(given[key])
+        operands = arguments[0] if definition.takes_list else arguments
+        return run(name, *map(convert, operands), **given)
+
+    return call
+
+
+def _split_arguments(
+    function: Function, count: int, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Returns the first `count` arguments, and leaves the others in `options`."""
+    names = _parameters_of(function)
+    if len(arguments) < count:
+        by_keyword = [options.pop(x) for x in names[len(arguments) : count] if x in options]
+        return (*arguments, *by_keyword)
+    for position, value in enumerate(arguments[count:], count):
+        if position >= len(names) or names[position] in options:
+            raise unsupported(f"this call of {_name_of(function)}: it has too many arguments")
+        if value is not None or names[position] != "out":
+            options[names[position]] = value
+    return arguments[:count]
 
 
 @functools.cache
@@ -54,7 +72,7 @@ def _parameters_of(function: Function) -> tuple[str, ...]:
 
 
 FUNCTIONS: dict[Function, Function] = {
-    function: functools.partial(_run_namesake, name, function) for function, name in _namesakes()
+    function: _running(name, function) for function, name in _namesakes()
 }
 
 
