@@ -7,6 +7,7 @@ import numpy as np
 
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
+from deviced_server.fusion import scalar_ops
 from deviced_server.fusion.network import BOOL, NeedsLibrary, Network
 from deviced_server.fusion.nodes import Ref
 
@@ -15,8 +16,7 @@ _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _ON_BOOLS = {
     **{f"logical_{each}": f"bitwise_{each}" for each in ("and", "or", "xor")},
     "logical_not": "bitwise_invert",
-    "add": "bitwise_or",
-    "multiply": "bitwise_and",
+    **scalar_ops.OF_BOOLS,
 }
 _LARGEST_MULTIPLIED_POWER = 4  # Each product rounds, and more would leave 4 ULP behind.
 
@@ -60,9 +60,8 @@ def _compare_integers(
     net: Network, name: str, operands: list[Ref], dtypes: list[np.dtype[Any]]
 ) -> Ref:
     """One side may lie outside the other's type: a Python integer, or an int64 beside a uint64."""
-    outside: list[
-        tuple[int, Ref, int]
-    ] = []  # A side, whether it is outside, and in which direction.
+    # A side, whether it is outside, and in which direction.
+    outside: list[tuple[int, Ref, int]] = []
     common = max(dtypes, key=lambda dtype: dtype.kind == "u")
     sides = []
     for side, (x, dtype) in enumerate(zip(operands, dtypes, strict=True)):

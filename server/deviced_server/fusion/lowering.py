@@ -148,12 +148,10 @@ def lower(kernel: Analysis) -> tuple[LoopNest, list[Node]]:
                         for x, _, v, _ in node.operands
                     ]
                 )
-                is_fold = node.kind is Kind.REDUCE
-                value = (
-                    Value(FOLD, dtype, operands, node.name)
-                    if is_fold
-                    else Value(node.name, dtype, operands)
-                )
+                if node.kind is Kind.REDUCE:
+                    value = Value(FOLD, dtype, operands, node.name)
+                else:
+                    value = Value(node.name, dtype, operands)
             elif node.is_immediate:
                 value = Value(IMMEDIATE, dtype, (), node.detail.tobytes())
             elif node.kind is Kind.POSITIONS:
@@ -168,9 +166,8 @@ def lower(kernel: Analysis) -> tuple[LoopNest, list[Node]]:
         (value_of(root, index), indices.flatten(index, root.spec.shape))
         for root, index in kernel.roots.items()
     ]
-    places = [value.detail[1] for value in values if value.op in (LOAD, POSITION)] + [
-        x for _, x in stored
-    ]
+    places = [value.detail[1] for value in values if value.op in (LOAD, POSITION)]
+    places += [place for _, place in stored]
     outer = [axis for axis in range(len(kernel.sizes)) if axis not in kernel.inner]
     outer_runs, inner_runs = (_runs(axes, kernel, places) for axes in (outer, list(kernel.inner)))
     runs = outer_runs + inner_runs

@@ -14,7 +14,7 @@ from deviced_server.fusion.indices import Affine, Index
 
 
 class Kind(enum.Enum):
-    PARAMETER = enum.auto()  # `detail` is its position.
+    PARAMETER = enum.auto()  # `detail` is its instruction's id.
     CONSTANT = enum.auto()  # `detail` is an array or a Python number.
     POSITIONS = enum.auto()  # Each element is its own index.
     FLAT = enum.auto()  # Its operand's memory as one axis. Nothing fuses across it.

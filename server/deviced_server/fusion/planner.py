@@ -106,10 +106,8 @@ class _Planner:
                 return -math.inf, fused.obstacle
             saving += self._cache.get(consumer)[1] - seconds
         if saving < 0:
-            return (
-                saving,
-                f"computing it again for each use would cost {-1e6 * saving:,.0f} µs more",
-            )
+            loss = f"{-1e6 * saving:,.0f} µs"
+            return saving, f"computing it again for each use would cost {loss} more"
         return saving, ""
 
     # Copying producers into their consumers

@@ -49,9 +49,8 @@ def spell(net: Network, op: Op, x: Ref, staging: Staging | None) -> Ref:
     if name == "prod" and result.dtype.kind == "f" and not net.is_for_accelerator:
         raise NeedsLibrary
     fold = _FOLDS[name]
-    fold = (
-        {"add": "maximum", "multiply": "minimum"}.get(fold, fold) if result.dtype == BOOL else fold
-    )
+    if result.dtype == BOOL:
+        fold = {"add": "maximum", "multiply": "minimum"}.get(fold, fold)
     count = math.prod(x.shape[each] for each in axes)
     x = net.convert(x, BOOL) if name == "count_nonzero" or result.dtype == BOOL else x
     x = net.working(x, _accumulator(fold, x.dtype, result.dtype, count))

@@ -43,6 +43,8 @@ FUNCTIONS = {
     "pow": 400,
     **dict.fromkeys(["hypot", "fmod", "nextafter"], 300),
 }
+# What adding and multiplying come to on booleans.
+OF_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 _COSTS = ON_ANY_TYPE | ON_NUMBERS | ON_BITS | ON_INTEGERS | ON_FLOATS | FUNCTIONS
 _LONGEST_CODE = 50  # Anything that takes longer is a call.

@@ -91,12 +91,11 @@ def _join(op: Op, parts: list[View], result: View) -> Iterator[Launch]:
 def _copy(part: View, dtype: DType, target: tuple[int, ...]) -> KernelSource:
     sizes, source, given = part.spec.shape, _strides(part), part.spec.dtype
     if given == dtype:
-        given, words = dtype, _ = _as_words(dtype)
-        if words > 1:
-            sizes, source, target = (
-                (*sizes, words),
-                *((*(words * n for n in x), 1) for x in (source, target)),
-            )
+        dtype, words = _as_words(dtype)
+        given = dtype
+        if words > 1:  # An element's words are a further axis.
+            sizes = (*sizes, words)
+            source, target = ((*(words * n for n in each), 1) for each in (source, target))
     values = Value(LOAD, given, (), Access(0, 0, source)), Value("convert", dtype, (0,))
     return nests.emit(
         LoopNest(sizes, len(sizes), values, (Store(Access(1, 0, target), 1),)), is_aligned=False
@@ -108,9 +107,7 @@ def _take(op: Op, x: View, chosen: View, result: View) -> KernelSource:
     size, inner = x.spec.shape[axis], math.prod(x.spec.shape[axis + 1 :]) * words
     points = result.spec.size * words
     out = Writer(max(points, x.spec.size * words))
-    out.line(
-        f"const index point = (index)BLOCK * {THREADS} + THREAD;", f"if (point >= {points}) return;"
-    )
+    out.share_out("point", points)
     out.unravel("point", (0, chosen.spec.size, inner), ("before", "which", "after"))
     lowest = -size if chosen.spec.dtype.kind == "i" else 0
     out.line(
@@ -126,9 +123,7 @@ def _shift(op: Op) -> KernelSource:
     word, words = _as_words(dtype)
     points = math.prod(sizes := (*shape, words))
     out = Writer(2 * points)
-    out.line(
-        f"const index point = (index)BLOCK * {THREADS} + THREAD;", f"if (point >= {points}) return;"
-    )
+    out.share_out("point", points)
     out.unravel("point", sizes, sources := [f"i{axis}" for axis in range(len(sizes))])
     for axis in op.attributes["axes"]:
         half = (sizes[axis] + (op.name == "fftshift")) // 2
@@ -140,24 +135,19 @@ def _shift(op: Op) -> KernelSource:
 def _arithmetic(name: str, dtype: DType) -> tuple[str, DType]:
     """Returns the scalar op that adds or multiplies in this type, and the type that it takes."""
     if dtype.kind == "b":
-        return {"add": "bitwise_or", "multiply": "bitwise_and"}[name], dtype
+        return scalar_ops.OF_BOOLS[name], dtype
     return name, np.dtype(np.float32) if scalar_ops.is_half(dtype) else dtype
 
 
 def _scan(op: Op, x: View, result: View) -> KernelSource:
     """A thread takes each line, in NumPy's order."""
-    axis, dtype, skip = (
-        op.attributes["axis"],
-        result.spec.dtype,
-        int(op.attributes["include_initial"]),
-    )
+    axis, dtype = op.attributes["axis"], result.spec.dtype
+    skip = int(op.attributes["include_initial"])
     name, working = _arithmetic("add" if op.name == "cumulative_sum" else "multiply", dtype)
     length, inner = result.spec.shape[axis] - skip, math.prod(result.spec.shape[axis + 1 :])
     lines = x.spec.size // length
     out = Writer(result.spec.size)
-    out.line(
-        f"const index line = (index)BLOCK * {THREADS} + THREAD;", f"if (line >= {lines}) return;"
-    )
+    out.share_out("line", lines)
     out.line(f"a0 += line / {inner} * {length * inner} + line % {inner};")
     out.line(f"a1 += line / {inner} * {(length + skip) * inner} + line % {inner};")
     out.line(
@@ -225,12 +215,9 @@ def _matmul(a: View, b: View, result: View) -> KernelSource:
             if working.kind == "f":
                 out.line("sums[i][j] = fma(a, b, sums[i][j]);")
             else:
-                out.line(
-                    f"const {kind} product = {expressions.apply(multiply, working, 'a', 'b')};"
-                )
-                out.line(
-                    f"sums[i][j] = {expressions.apply(add, working, 'sums[i][j]', 'product')};"
-                )
+                product = expressions.apply(multiply, working, "a", "b")
+                total = expressions.apply(add, working, "sums[i][j]", "product")
+                out.line(f"const {kind} product = {product};", f"sums[i][j] = {total};")
         out.line("BARRIER;")
     with out.block(each_sum):
         out.line(

@@ -37,19 +37,16 @@ class _Emitter:
             + sum(abs(n) * size for n, size in zip(x.strides, nest.sizes, strict=True))
             for x in (*places, *nest.accesses)
         )
-        self._out = Writer(
-            max(nest.points * THREADS, *reach) if nest.passes else max(nest.points, *reach)
-        )
+        self._out = Writer(max(nest.points * (THREADS if nest.passes else 1), *reach))
 
     def write(self) -> KernelSource:
         nest = self._nest
-        blocks = (
-            self._reduction()
-            if nest.passes
-            else self._tiles(*nest.crossing)
-            if nest.crossing
-            else self._loop()
-        )
+        if nest.passes:
+            blocks = self._reduction()
+        elif nest.crossing:
+            blocks = self._tiles(*nest.crossing)
+        else:
+            blocks = self._loop()
         dtypes = {access.array: nest.values[n].dtype for n, access in nest.loads.items()}
         dtypes |= {access.array: nest.values[n].dtype for access, n in nest.stores}
         return self._out.finish([dtypes[n] for n in sorted(dtypes)], blocks, nest.scalars)
@@ -59,8 +56,7 @@ class _Emitter:
     def _loop(self) -> int:
         nest, out = self._nest, self._out
         pack = self._pack_size()
-        out.line(f"const index point = ((index)BLOCK * {THREADS} + THREAD) * {pack};")
-        out.line(f"if (point >= {nest.points}) return;")
+        out.share_out("point", nest.points, pack)
         self._each_in_pack("point", 0, pack, set(), [], nest.stores)
         return blocks_for(nest.points // pack)
 

@@ -50,6 +50,11 @@ class Writer:
         self._depth -= 1
         self.line("}")
 
+    def share_out(self, name: str, count: int, each: int = 1) -> None:
+        """Declares the first of this thread's `each` items, and ends a thread that has none."""
+        self.line(f"const index {name} = ((index)BLOCK * {THREADS} + THREAD) * {each};")
+        self.line(f"if ({name} >= {count}) return;")
+
     def unravel(self, flat: str, sizes: Sequence[int], names: Sequence[str]) -> None:
         """Declares the position along each axis, of a point that is numbered in C order."""
         for axis, name in enumerate(names):

@@ -60,11 +60,8 @@ class Lanes:
     __truediv__, __rtruediv__ = _binary("fdiv", "sdiv"), _binary("fdiv", "sdiv", -1)
     __floordiv__, __mod__ = _binary("", "udiv"), _binary("", "urem")
     __and__, __or__, __xor__ = _binary("", "and"), _binary("", "or"), _binary("", "xor")
-    __lshift__, __rshift__, shift_signed = (
-        _binary("", "shl"),
-        _binary("", "lshr"),
-        _binary("", "ashr"),
-    )
+    __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
+    shift_signed = _binary("", "ashr")
     # All are false beside a NaN, except `differs`.
     __lt__, __le__ = _comparison("olt", "lt"), _comparison("ole", "le")
     __gt__, __ge__ = _comparison("ogt", "gt"), _comparison("oge", "ge")

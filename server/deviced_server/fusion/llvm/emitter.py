@@ -144,9 +144,8 @@ class _Emitter:
         width = min(self._layout.width, length)
 
         def row(down: Lanes) -> None:
-            self._hoist(
-                line := replace(scope, buffered=buffered).at(across, top + down), self._stored
-            )
+            line = replace(scope, buffered=buffered).at(across, top + down)
+            self._hoist(line, self._stored)
             code.loop(
                 0, length // width, lambda n: self._point(line.at(along, left + n * width, width))
             )
@@ -158,15 +157,10 @@ class _Emitter:
     def _point(self, scope: _Scope) -> None:
         """Does all the work of one outer point, or of a vector of them."""
         nest, layout, code = self._nest, self._layout, self._code
-        steps = dict(
-            zip(
-                self._inner,
-                indices.contiguous_strides(tuple(nest.sizes[a] for a in self._inner)),
-                strict=True,
-            )
-        )
+        inner_sizes = tuple(nest.sizes[axis] for axis in self._inner)
+        steps = dict(zip(self._inner, indices.contiguous_strides(inner_sizes), strict=True))
         strides = tuple(steps.get(axis, 0) for axis in range(len(nest.sizes)))
-        row = math.prod(nest.sizes[nest.outer :])
+        row = math.prod(inner_sizes)
         for depth, numbers in enumerate(nest.passes):
             keeping = {
                 number: (code.buffer(nest.values[number].dtype, row), strides)
@@ -235,9 +229,8 @@ class _Emitter:
         def step(start: int, width: int | None, number: Lanes) -> None:
             self._store_row(scope.at(axis, number * (width or 1) + start, width), stores, rest)
 
-        for start, width, count in (
-            self._layout.pieces(size) if axis == self._layout.axis else [(0, None, size)]
-        ):
+        pieces = self._layout.pieces(size) if axis == self._layout.axis else [(0, None, size)]
+        for start, width, count in pieces:
             self._code.loop(0, count, partial(step, start, width))
 
     def _store_by_lines(self, scope: _Scope, stores: list[Store]) -> None:

@@ -57,11 +57,9 @@ class Folding:
     def masked(self, terms: Totals, count: int) -> Totals:
         """Makes the lanes from `count` on neutral."""
         width = terms[0].width
-        return (
-            terms
-            if count == width
-            else self._select(terms, [*range(count), *[width] * (width - count)])
-        )
+        if count == width:
+            return terms
+        return self._select(terms, [*range(count), *[width] * (width - count)])
 
     def resized(self, totals: Totals, width: int) -> Totals:
         """Folds the vectors in halves, or pads them, to this width."""
@@ -70,11 +68,9 @@ class Folding:
                 self._select(totals, range(start, start + have // 2)) for start in (0, have // 2)
             )
             totals = self._combine(*halves)
-        return (
-            totals
-            if have == width
-            else self._select(totals, [*range(have), *[have] * (width - have)])
-        )
+        if have == width:
+            return totals
+        return self._select(totals, [*range(have), *[have] * (width - have)])
 
     def _select(self, totals: Totals, positions: Sequence[int]) -> Totals:
         return [
