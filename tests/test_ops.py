@@ -9,7 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import deviced
-from deviced.common.ops import OPS
+from deviced.common.graph import Graph
+from deviced.common.ops import OPS, Placement
+from deviced.common.ops.table import Definition, Plan
+from deviced.v1.device_pb2 import Device
+from deviced_server.backends.accelerator.driver import AcceleratorDriver
+from deviced_server.executor.compiler import compile_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -332,6 +337,19 @@ def test_a_mistake_raises_at_the_call_and_harms_nothing(stream, call, cause):
     with pytest.raises(deviced.InvalidArgument, match=cause):
         run(*call[: -1 if attributes else None])
     stream.sync()
+
+
+def test_an_accelerator_names_an_op_that_only_the_host_has(monkeypatch):
+    """No such op is built in, so this compiles in this process, and touches no device."""
+    opencl = pytest.importorskip("deviced_server.backends.opencl.platform")
+    monkeypatch.setitem(OPS, "novel", Definition(lambda x, /: Plan((x,), np.cbrt, Placement.OUT)))
+    sizes = ["core_count", "clock_hz", "memory_bandwidth", "vector_bytes", "max_block_threads"]
+    device = Device(description={**dict.fromkeys(sizes, 256), "lacks": ["complex"]})
+    driver = AcceleratorDriver(opencl.OpenClPlatform(device.description), device)
+    graph = Graph.of_one(deviced.Op("novel", deviced.Spec(5, "float32")))
+    program, code, _ = compile_graph(graph.proto.graph, device, driver, explains=False)
+    with pytest.raises(deviced.Unimplemented, match=r"no kernel for novel\(float32\[5\]\)"):
+        driver.load(program, code)
 
 
 def test_an_empty_result_takes_no_time_however_long_its_other_axes(stream):
