@@ -109,6 +109,18 @@ def test_python_numbers_take_the_array_s_precision(fused, dtype, is_fixed, numbe
     assert_all_same(fused, calls, awkward(dtype), number)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_no_single_divisor_or_shift_traps(fused, dtype):
+    """One number throughout takes other code than an array does, and a constant other again."""
+    x, calls = awkward(dtype), {}
+    for n in np.flatnonzero(np.isin(x, [0, -1, np.iinfo(dtype).bits])):
+        for f in (np.floor_divide, np.remainder, np.left_shift, np.right_shift):
+            calls[f"{f.__name__} by a constant {x[n]}"] = lambda a, f=f, n=n: f(a, x[n])
+            calls[f"{f.__name__} by an element {x[n]}"] = lambda a, f=f, n=n: f(a, a[n])
+            calls[f"{f.__name__} of one by {x[n]}"] = lambda a, f=f, n=n: f(a.min(), a[n])
+    assert_all_same(fused, calls, x)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_powers_with_fixed_exponents(fused, dtype):
     exponents = [0, 1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 2.0, 1.5]
@@ -245,6 +257,21 @@ def test_results_too_large_for_the_caches(fused, shape):
         return x + 1, x - x.max(1, keepdims=True), x.T * 2, x[1:, 3:] + x[0, 3:]
 
     assert_same(fused(function, x), function(x))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64"])
+def test_large_results_whose_rows_start_within_cache_lines(executor, fused, dtype):
+    cache = max((each.size_bytes for each in executor.device.description.caches), default=0)
+    rows = min(cache, 128 << 20) // (2 * 3 * 2053 * np.dtype(dtype).itemsize) + 7
+    x = np.random.default_rng(6).integers(0, 99, (rows, 3, 2053), "uint8").astype(dtype)
+    functions = [
+        lambda x: x + x[0, 0],
+        lambda x: x[..., ::-1] - x.max(-1, keepdims=True),
+        lambda x: (y := x - x.min((1, 2), keepdims=True) * x[0, 0], y * np.float64(2)),
+        lambda x: np.concatenate([x, x[:1]]) + x[0, 0],  # In place.
+    ]
+    for function in functions:
+        assert_same(fused(function, x), function(x))
 
 
 def test_what_the_emitter_lacks_runs_in_the_library(executor, lacks, fused):

@@ -8,7 +8,7 @@ import numpy as np
 
 from deviced.common import graph as graphs
 from deviced.common.graph import Graph, Instruction
-from deviced.common.ops import Op
+from deviced.common.ops import Op, Placement
 from deviced.common.spec import Spec
 from deviced_server.fusion import counting, elementwise, reductions
 from deviced_server.fusion.cost import CostModel
@@ -91,9 +91,8 @@ def _spell(
     if type(result) is Spec and result.nbytes:
         if not all(each.size for each in operands):
             if detail.name in _OF_NOTHING:
-                with np.errstate(all="ignore"):
-                    value = np.array(_OF_NOTHING[detail.name]).astype(result.dtype)
-                return net.constant(value).broadcast(result.shape)._replace(via=(number,))
+                value = _of_nothing(net, detail)
+                return value.broadcast(result.shape)._replace(via=(number,))
         elif (view := _view(net, detail, operands)) is not None:
             return view._replace(via=(*view.via[-_MOST_VIA:], number))
         else:
@@ -102,6 +101,13 @@ def _spell(
                 return net.convert(computed, result.dtype).broadcast(result.shape)
     given = [x if _library_takes(net, detail, x) else net.copy(x) for x in operands]
     return net.add(Kind.LIBRARY, detail.name, result, given, detail)
+
+
+def _of_nothing(net: Network, op: Op) -> Ref:
+    has_divisor = op.attributes.get("correction", 0) < 0  # Then a variance is not 0 / 0.
+    with np.errstate(all="ignore"):
+        value = np.array(0.0 if has_divisor else _OF_NOTHING[op.name])
+        return net.constant(value.astype(op.outputs[0].dtype))
 
 
 def _compute(net: Network, op: Op, operands: list[Ref], staging: Staging | None) -> Ref:
@@ -133,7 +139,7 @@ def _library_takes(net: Network, op: Op, x: Ref) -> bool:
 def _view(net: Network, op: Op, operands: list[Ref]) -> Ref | None:
     (result,), attributes = op.outputs, op.plan.attributes
     match op.name, operands:
-        case "reshape" | "expand_dims" | "squeeze", [x]:
+        case _, [x, *_] if op.plan.placement is Placement.VIEW:
             return net.reshape(x, result.shape)
         case "permute_dims", [x]:
             return x.permuted(attributes["axes"])

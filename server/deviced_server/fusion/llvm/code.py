@@ -60,11 +60,8 @@ class Lanes:
     __truediv__, __rtruediv__ = _binary("fdiv", "sdiv"), _binary("fdiv", "sdiv", -1)
     __floordiv__, __mod__ = _binary("", "udiv"), _binary("", "urem")
     __and__, __or__, __xor__ = _binary("", "and"), _binary("", "or"), _binary("", "xor")
-    __lshift__, __rshift__, shift_signed = (
-        _binary("", "shl"),
-        _binary("", "lshr"),
-        _binary("", "ashr"),
-    )
+    __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
+    shift_signed = _binary("", "ashr")
     # All are false beside a NaN, except `differs`.
     __lt__, __le__ = _comparison("olt", "lt"), _comparison("ole", "le")
     __gt__, __ge__ = _comparison("ogt", "gt"), _comparison("oge", "ge")
@@ -246,7 +243,7 @@ class Code:
         return results
 
     def when(
-        self, condition: Lanes, body: Callable[[], Lanes | None], otherwise: Lanes | None = None
+        self, condition: Lanes, body: Callable[[], Any], otherwise: Lanes | None = None
     ) -> Any:
         """With `otherwise`, the body is a rare correction of it. Returns the value that holds."""
         before, after = self._block, f"after{len(self._lines)}"
@@ -255,7 +252,7 @@ class Code:
         result, last = body(), self._block
         self._lines += [f"br label %{after}", f"{after}:"]
         self._block = after
-        if result is None or otherwise is None:
+        if otherwise is None:
             return None
         choices = f"[{otherwise.name}, %{before}], [{result.name}, %{last}]"
         return self.assign(
