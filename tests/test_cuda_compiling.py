@@ -11,7 +11,8 @@ from deviced import Spec
 from deviced.common.graph import Graph
 from deviced.common.kernel import Parameter
 from deviced.v1.device_pb2 import DeviceDescription
-from deviced_server.fusion.clike import calls, dialects, nests, source
+from deviced_server.backends.cuda.dialect import DIALECT
+from deviced_server.fusion.clike import calls, nests, source
 from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.planner import plan
 from deviced_server.fusion.program import Call
@@ -51,7 +52,7 @@ def compiled(nvrtc, architecture):
             texts += map(nests.emit, loops)
             launches = (calls.launches_for(x) for x, _ in program.steps if isinstance(x, Call))
             texts += (each.kernel for step in launches for each in step or ())
-        built = nvrtc.compile_generated(source.module(dialects.CUDA, texts), architecture)
+        built = nvrtc.compile_generated(source.module(DIALECT, texts), architecture)
         assert built.cubin.startswith(b"\x7fELF")
         assert set(re.findall(r"\.entry (\w+)", built.ptx)) == {each.name for each in texts}
         return built.ptx

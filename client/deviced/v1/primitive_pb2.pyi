@@ -261,7 +261,7 @@ class Instruction(_message.Message):
     """A built-in op. The server works out the shape and type of its result."""
     arithmetic: _builtins.str
     """Python's arithmetic on scalars, which gives a scalar, named as in its `operator` module:
-    "add", "truediv", "lshift", "lt" and so on.
+    "add", "truediv", "lshift", "lt" and so on. Also "real", "imag" and "conjugate".
     """
     pick: _builtins.int
     """One of the results of an op that has several."""

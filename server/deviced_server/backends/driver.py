@@ -21,7 +21,7 @@ Step = Callable[[Slots], None]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Routine:
     """Something that can run on the device. `compute` may block, and any thread may call it."""
 
     outputs: tuple[Spec, ...]
@@ -30,7 +30,7 @@ class Kernel:
     scratch_bytes: int = 0
     # Running it takes less time than handing it to another thread would.
     is_tiny: bool = False
-    name: str = "upload"  # For timelines. A primitive gives its kernel its own.
+    name: str = "upload"  # For timelines. A primitive gives its routine its own.
 
     @functools.cached_property
     def bytes_needed(self) -> int:
@@ -79,7 +79,7 @@ class Driver(Protocol):
     def wait(self) -> None:
         """Returns once the device has done what the running command has given it so far."""
 
-    def compile(self, op: Op) -> Kernel | None:
+    def compile(self, op: Op) -> Routine | None:
         """Returns None for an op that must be built as a graph."""
 
     def generate(self, program: "Program", nests: "Sequence[LoopNest]") -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from deviced.common.ops import Placement, arithmetic
 from deviced.common.spec import Spec
-from deviced_server.backends.driver import Driver, Kernel, Slots
+from deviced_server.backends.driver import Driver, Routine, Slots
 from deviced_server.executor.account import Account
 from deviced_server.executor.compiler import Compiled
 from deviced_server.executor.primitive import Primitive
@@ -41,8 +41,8 @@ class LoadedGraph(Primitive):
         compute = partial(run_steps, program.prologue, self.steps)
         scratch_bytes = program.workspace.nbytes + program.scratch_bytes
         is_tiny = driver.is_host and program.predicted_seconds < _TINY_SECONDS
-        kernel = Kernel(program.results, compute, Placement.OUT, scratch_bytes, is_tiny)
-        super().__init__(name, program.operands, kernel)
+        routine = Routine(program.results, compute, Placement.OUT, scratch_bytes, is_tiny)
+        super().__init__(name, program.operands, routine)
         self.new_launch = partial(GraphLaunch, program)
         self.size_bytes += _CODE_BYTES + code_bytes
         self.size_bytes += _BYTES_PER_STEP * (len(program.prologue) + len(program.steps))
@@ -58,7 +58,7 @@ class GraphLaunch(Launch):
 
     def _take_memory(self, account: Account) -> None:
         program = self._program
-        if scratch_bytes := self.kernel.scratch_bytes - program.workspace.nbytes:
+        if scratch_bytes := self.routine.scratch_bytes - program.workspace.nbytes:
             self._scratch = account.claim(scratch_bytes)
         if program.workspace.nbytes:
             self._workspace = Array(program.workspace)
@@ -82,7 +82,7 @@ class GraphLaunch(Launch):
             slots.append(getattr(result, "data", None))
         slots.append(self._workspace.data if program.workspace.nbytes else None)
         slots += program.constants
-        self.kernel.compute(slots)
+        self.routine.compute(slots)
         for position in (*program.made_by_library, *program.repeats):
             result, source = self.results[position], program.repeats.get(position, position)
             result.data = slots[first + source].reshape(result.spec.shape)

@@ -85,8 +85,8 @@ class Kinds:
         return Job(lambda: (load(), not call.is_new), in_child=True)
 
     def _op(self, op: Op) -> Primitive | Job:
-        if kernel := self._driver.compile(op):
-            return Primitive(op.name, op.operands, kernel)
+        if routine := self._driver.compile(op):
+            return Primitive(op.name, op.operands, routine)
         return Job(lambda: self.builder.graph(Graph.of_one(op).proto.graph, op.key, False, op.name))
 
 

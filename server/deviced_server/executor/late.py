@@ -9,7 +9,7 @@ from deviced.common.errors import InvalidArgument, ResourceExhausted
 from deviced.common.ops import Op, Placement
 from deviced.common.ops.late import LateOp
 from deviced.common.spec import UNKNOWN, Spec
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Routine
 from deviced_server.executor.account import Account
 from deviced_server.executor.primitive import Primitive
 from deviced_server.executor.work import Array, Launch
@@ -25,7 +25,7 @@ class _Postponed(Exception):
 
 
 class LateLaunch(Launch):
-    """Its kernel gets the launch itself, and calls `reserve` once it knows the results' specs."""
+    """Its routine gets the launch itself, and calls `reserve` once it knows the results' specs."""
 
     __slots__ = ("_account", "_lock", "_take", "is_unfinished")
 
@@ -62,7 +62,7 @@ class LateLaunch(Launch):
     def compute(self) -> None:
         self.is_unfinished = False
         try:
-            self.kernel.compute(self)
+            self.routine.compute(self)
         except _Postponed:
             self.is_unfinished = True
 
@@ -76,7 +76,7 @@ class LatePrimitive(Primitive):
         run: Callable[[Any], None],
         lock: Lock,
     ) -> None:
-        super().__init__(name, tuple(operands), Kernel((UNKNOWN,) * results, run, Placement.OUT))
+        super().__init__(name, tuple(operands), Routine((UNKNOWN,) * results, run, Placement.OUT))
         self.new_launch = functools.partial(LateLaunch, lock)
 
     def accepts(self, specs: list[Spec]) -> bool:
@@ -90,7 +90,7 @@ def late_op(op: LateOp, build: Callable[[Op], Primitive], lock: Lock) -> Primiti
         given = [each.spec if type(each) is Array else type(each) for each in launch.arguments]
         primitive = built(op.on(given))
         actual = primitive.new_launch(
-            primitive.kernel, launch.needs, launch.arguments, launch.results
+            primitive.routine, launch.needs, launch.arguments, launch.results
         )
         launch.reserve(primitive.outputs, actual.take_memory)
         actual.compute()

@@ -12,7 +12,7 @@ from deviced.common.spec import Spec
 from deviced.common.values import unpack_scalar
 from deviced.v1 import primitive_pb2
 from deviced.v1.queue_pb2 import Run
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Routine
 from deviced_server.executor.handles import Handles
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Array, Launch
@@ -27,9 +27,9 @@ class Primitive:
     model_inputs: Sequence[primitive_pb2.TensorInfo] = ()
     model_outputs: Sequence[primitive_pb2.TensorInfo] = ()
 
-    def __init__(self, name: str, operands: tuple[Operand, ...], kernel: Kernel) -> None:
-        self.kernel = dataclasses.replace(kernel, name=name.removeprefix("the "))
-        self.outputs = kernel.outputs
+    def __init__(self, name: str, operands: tuple[Operand, ...], routine: Routine) -> None:
+        self.routine = dataclasses.replace(routine, name=name.removeprefix("the "))
+        self.outputs = routine.outputs
         self.new_launch: Callable[..., Launch] = Launch
         self.size_bytes = _FIXED_BYTES + _BYTES_PER_OPERAND * len(operands)
         self._name = name
@@ -61,7 +61,7 @@ class Primitive:
         results = []
         for spec in self.outputs:
             results.append(Array(spec))
-        return self.new_launch(self.kernel, arrays, arguments, results, self._weight)
+        return self.new_launch(self.routine, arrays, arguments, results, self._weight)
 
     def accepts(self, specs: list[Spec]) -> bool:
         """Says whether it takes arrays of other specs than it was built for."""

@@ -12,7 +12,7 @@ from deviced.common.ops.table import phantom
 from deviced.common.shared_memory import bytes_of
 from deviced.common.spec import Spec
 from deviced_server.backends import memory
-from deviced_server.backends.driver import Driver, Kernel, Slots
+from deviced_server.backends.driver import Driver, Routine, Slots
 from deviced_server.executor.graphs import LoadedGraph, run_steps
 from deviced_server.executor.work import Array, Launch
 
@@ -49,11 +49,11 @@ def rehearsal(graph: LoadedGraph, driver: Driver, seconds: dict[int, float]) -> 
             slots[first + position] = phantom(program.results[position])
 
     operand_bytes = sum(each.nbytes for each in program.operands if isinstance(each, Spec))
-    kernel = Kernel(
-        program.results, rehearse, Placement.OUT, graph.kernel.scratch_bytes + operand_bytes
+    routine = Routine(
+        program.results, rehearse, Placement.OUT, graph.routine.scratch_bytes + operand_bytes
     )
     return graph.new_launch(
-        kernel, (), [None] * len(program.operands), [*map(Array, kernel.outputs)]
+        routine, (), [None] * len(program.operands), [*map(Array, routine.outputs)]
     )
 
 

@@ -124,14 +124,14 @@ class Scheduler:
                 stream.queue.append(task)
                 stream.owner.add_backlog(task.weight)
                 if isinstance(task, Launch):
-                    self._queued_bytes += task.kernel.bytes_needed
+                    self._queued_bytes += task.routine.bytes_needed
                 if len(stream.queue) == 1:
                     self.busy.add(stream)
                     self._advance(stream)
 
     def _run_at_once(self, stream: Stream, launch: Launch) -> bool:
         """Runs a tiny launch of an idle stream on the caller's thread, if nothing is in its way."""
-        if not launch.kernel.is_tiny or stream.error is not None:
+        if not launch.routine.is_tiny or stream.error is not None:
             return False
         for need in launch.needs:
             if not need.done or need.error is not None:
@@ -188,7 +188,7 @@ class Scheduler:
     def _retire(self, stream: Stream, error: Failure | None) -> None:
         task = stream.queue.popleft()
         if isinstance(task, Launch):
-            self._queued_bytes -= task.kernel.bytes_needed
+            self._queued_bytes -= task.routine.bytes_needed
             if error is not None:
                 task.drop_memory()
         for result in task.results:

@@ -16,7 +16,7 @@ from deviced.common.ops import Placement
 from deviced.common.shared_memory import Bytes, Mapping, bytes_of
 from deviced.common.spec import Spec
 from deviced_server.backends import memory
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Routine
 from deviced_server.backends.memory import Buffer
 from deviced_server.executor.memory import MemoryPool
 from deviced_server.executor.scheduler import Scheduler
@@ -51,7 +51,7 @@ class Adoption(Launch):
 
     def __init__(self, memory: Bytes, spec: Spec) -> None:
         data = memory.view(spec.dtype).reshape(spec.shape)
-        claim_only = Kernel((spec,), lambda: None, Placement.FRESH, is_tiny=True)
+        claim_only = Routine((spec,), lambda: None, Placement.FRESH, is_tiny=True)
         super().__init__(claim_only, (), (data,), (Array(spec),))
 
     def run(self, queue: object = None) -> None:

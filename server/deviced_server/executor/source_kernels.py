@@ -17,7 +17,7 @@ from deviced_server.backends.accelerator.platform import (
     SharedBytes,
     current_queue,
 )
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Routine
 from deviced_server.executor.account import Account
 from deviced_server.executor.handles import Handles
 from deviced_server.executor.primitive import Primitive
@@ -38,7 +38,9 @@ class SourceKernel(Primitive):
         device: DeviceDescription,
         sandbox: Sandbox,
     ) -> None:
-        super().__init__(name, (), Kernel((), lambda: None, Placement.OUT))  # A launch has its own.
+        super().__init__(
+            name, (), Routine((), lambda: None, Placement.OUT)
+        )  # A launch has its own.
         self.parameters = compiled.parameters
         self.size_bytes += len(compiled.binary)
         (self._function,) = platform.load(compiled.binary, [compiled.symbol])
@@ -84,11 +86,11 @@ class SourceKernel(Primitive):
         grid, block = ((*each, 1, 1)[:rank] for each in (wanted.grid, wanted.block))
         geometry = Geometry(grid, block, wanted.shared_bytes)
         compute = partial(self._compute, writable, geometry, timeout, stream, stream.handle)
-        kernel = Kernel(
+        routine = Routine(
             tuple(array.spec for array, _ in writable), compute, Placement.OUT, name=self._name
         )
         return _KernelLaunch(
-            writable, kernel, needs, arguments, results, COMMAND_WEIGHT + wanted.ByteSize()
+            writable, routine, needs, arguments, results, COMMAND_WEIGHT + wanted.ByteSize()
         )
 
     def _compute(
@@ -130,4 +132,4 @@ class _KernelLaunch(Launch):
             array.drop_memory()
 
     def _compute(self, arguments: list[Any]) -> None:
-        self.kernel.compute(arguments)
+        self.routine.compute(arguments)

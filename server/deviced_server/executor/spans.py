@@ -20,7 +20,7 @@ class Recorder:
         if self._key not in (None, stream.owner.account.terms.key):
             return
         if len(self._spans) < _MOST_AT_ONCE:
-            self._spans.append((stream.owner.client, stream.id, launch.kernel.name, start, end))
+            self._spans.append((stream.owner.client, stream.id, launch.routine.name, start, end))
             self._names[stream.owner.client, stream.id] = stream.name
         else:
             self._dropped += 1

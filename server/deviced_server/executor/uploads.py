@@ -11,28 +11,28 @@ from deviced.common.shared_memory import Bytes
 from deviced.common.spec import Spec
 from deviced.v1 import array_pb2
 from deviced_server.backends import memory
-from deviced_server.backends.driver import Kernel
+from deviced_server.backends.driver import Routine
 from deviced_server.executor.memory import MIN_POOLED_BYTES
 from deviced_server.executor.work import Array, Event, Failure, Launch, describe_failure
 
 
 def inline_upload(spec: array_pb2.ArraySpec, data: bytes, is_host: bool) -> Launch:
-    kernel = _copier(spec.SerializeToString(), is_host)
-    (result,) = kernel.outputs
+    routine = _copier(spec.SerializeToString(), is_host)
+    (result,) = routine.outputs
     result.check_byte_count(len(data))
     source = np.frombuffer(data, np.uint8)
-    return Launch(kernel, (), (source,), (Array(result),), COMMAND_WEIGHT + len(data))
+    return Launch(routine, (), (source,), (Array(result),), COMMAND_WEIGHT + len(data))
 
 
 def copying_upload(source: Bytes, spec: Spec) -> Launch:
-    return Launch(Kernel((spec,), _copy, Placement.OUT), (), (source,), (Array(spec),))
+    return Launch(Routine((spec,), _copy, Placement.OUT), (), (source,), (Array(spec),))
 
 
 @functools.lru_cache(1024)
-def _copier(encoded_spec: bytes, is_host: bool) -> Kernel:
+def _copier(encoded_spec: bytes, is_host: bool) -> Routine:
     spec = Spec.from_proto(array_pb2.ArraySpec.FromString(encoded_spec))
     is_tiny = is_host and spec.nbytes <= 2 * MIN_POOLED_BYTES
-    return Kernel((spec,), _copy, Placement.OUT, is_tiny=is_tiny)
+    return Routine((spec,), _copy, Placement.OUT, is_tiny=is_tiny)
 
 
 def _copy(source: Bytes, out: memory.Data) -> None:
@@ -50,14 +50,14 @@ class ChunkedUpload:
         self.turn = turn
         self.staged = Array(spec)
         self.arrived = Array(spec)
-        blank = Kernel((spec,), lambda out: None, Placement.OUT, is_tiny=True)
+        blank = Routine((spec,), lambda out: None, Placement.OUT, is_tiny=True)
         self.reservation = Launch(blank, (), (), (self.staged,))
         self._received = 0
         self._failure: Failure | None = None
 
     def delivery(self) -> Launch:
         spec = self.arrived.spec
-        alias = Kernel((spec,), lambda array: array, Placement.VIEW, is_tiny=True)
+        alias = Routine((spec,), lambda array: array, Placement.VIEW, is_tiny=True)
         return Launch(alias, (self.arrived,), (self.arrived,), (Array(spec),))
 
     def append(self, data: memoryview) -> None:

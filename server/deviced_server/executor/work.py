@@ -11,7 +11,7 @@ from deviced.common.limits import COMMAND_WEIGHT
 from deviced.common.ops import Placement
 from deviced.common.spec import Spec
 from deviced.v1 import error_pb2
-from deviced_server.backends.driver import Kernel, Queue
+from deviced_server.backends.driver import Queue, Routine
 from deviced_server.backends.memory import Buffer, Data
 from deviced_server.executor.account import Account
 from deviced_server.executor.memory import MIN_POOLED_BYTES, Allocation
@@ -88,22 +88,22 @@ class Marker:
 
 
 class Launch:
-    """One run of a kernel. `arguments` are the arrays in `needs`, among plain values."""
+    """One run of a routine. `arguments` are the arrays in `needs`, among plain values."""
 
-    __slots__ = ("_scratch", "arguments", "keep", "kernel", "needs", "results", "weight")
+    __slots__ = ("_scratch", "arguments", "keep", "needs", "results", "routine", "weight")
 
     keep: object  # Something that must last as long as the run.
     is_unfinished = False  # After a run: it needs memory, and then another.
 
     def __init__(
         self,
-        kernel: Kernel,
+        routine: Routine,
         needs: Sequence[Array],
         arguments: Sequence[Any],
         results: Sequence[Array],
         weight: int = COMMAND_WEIGHT,
     ) -> None:
-        self.kernel = kernel
+        self.routine = routine
         self.needs = needs
         self.arguments = arguments
         self.results = results
@@ -111,7 +111,7 @@ class Launch:
 
     @property
     def bytes_needed(self) -> int:
-        return self.kernel.bytes_needed
+        return self.routine.bytes_needed
 
     def take_memory(self, account: Account) -> None:
         """Takes all that the run needs, or raises and holds nothing."""
@@ -122,13 +122,13 @@ class Launch:
             raise
 
     def _take_memory(self, account: Account) -> None:
-        kernel = self.kernel
-        if kernel.scratch_bytes:
-            self._scratch = account.claim(kernel.scratch_bytes)
+        routine = self.routine
+        if routine.scratch_bytes:
+            self._scratch = account.claim(routine.scratch_bytes)
         for result in self.results:
-            if kernel.placement is _OUT:
+            if routine.placement is _OUT:
                 result.allocate(account)
-            elif kernel.placement is _VIEW:
+            elif routine.placement is _VIEW:
                 result.allocation = self.needs[0].allocation
             else:
                 result.allocation = account.claim(result.spec.nbytes)
@@ -163,14 +163,14 @@ class Launch:
         self._compute(arguments)
 
     def _compute(self, arguments: list[Any]) -> None:
-        kernel, results = self.kernel, self.results
-        if kernel.placement is _OUT:
+        routine, results = self.routine, self.results
+        if routine.placement is _OUT:
             out = results[0].data if len(results) == 1 else tuple([r.data for r in results])
-            kernel.compute(*arguments, out=out)
-        elif kernel.placement is _VIEW:
-            results[0].data = kernel.compute(*arguments)
+            routine.compute(*arguments, out=out)
+        elif routine.placement is _VIEW:
+            results[0].data = routine.compute(*arguments)
         else:
-            for result, data in zip(results, kernel.make(*arguments), strict=True):
+            for result, data in zip(results, routine.make(*arguments), strict=True):
                 result.data = data
 
 

@@ -7,7 +7,7 @@ from deviced.v1 import device_pb2
 from deviced.v1 import fusion_pb2 as pb
 from deviced_server.fusion.analysis import Analysis
 from deviced_server.fusion.nodes import Kind, Node
-from deviced_server.fusion.reductions import Staging
+from deviced_server.fusion.reductions import Cutting
 
 _WAKING_SECONDS = 60e-6  # To have the host's other threads join a kernel.
 _LOAD_COST = 0.5
@@ -36,11 +36,11 @@ class CostModel:
         if self.is_accelerator:
             self._launch, self._waking, self._instructions_per_cycle = 10e-6, 0.0, 1.0
             self.private_cache_bytes = 0  # Nothing stays in it from one kernel to the next.
-            self.staging = Staging(1 << 16, 4 * self.cores, 1 << 13, column_bytes=0, depth=32)
+            self.cutting = Cutting(1 << 16, 4 * self.cores, 1 << 13, column_bytes=0, depth=32)
         else:
             self._launch, self._waking, self._instructions_per_cycle = 4e-6, _WAKING_SECONDS, 2.5
             cache = self.private_cache_bytes
-            self.staging = Staging(cache, 4 * self.cores, 1 << 14, cache // 8, depth=16)
+            self.cutting = Cutting(cache, 4 * self.cores, 1 << 14, cache // 8, depth=16)
 
     def seconds(self, kernel: Analysis) -> float:
         if kernel.kind == pb.EMITTER_KIND_LIBRARY:

@@ -22,7 +22,7 @@ _MAX_SIBLINGS_TRIED = 3
 
 
 @dataclass(frozen=True)
-class Plan:
+class FusionPlan:
     kernels: list[Analysis]  # In the order in which they run.
     scalars: list[Node]
     results: list[Node]
@@ -30,7 +30,9 @@ class Plan:
     analyses: FusionAnalysesStats
 
 
-def plan(graph: Simplified, model: CostModel, capacity: int = limits.MAX_FUSION_ANALYSES) -> Plan:
+def plan(
+    graph: Simplified, model: CostModel, capacity: int = limits.MAX_FUSION_ANALYSES
+) -> FusionPlan:
     """`capacity` is that of the run's own analysis cache."""
     return _Planner(graph, model, capacity).run()
 
@@ -63,7 +65,7 @@ class _Planner:
         self._stale: set[int] = set()
         self._is_adding_roots = False
 
-    def run(self) -> Plan:
+    def run(self) -> FusionPlan:
         for number in self._groups:
             self._prioritise(number)
         while self._queue:
@@ -83,7 +85,9 @@ class _Planner:
             if node.id in self._groups or node.kind is Kind.LIBRARY
         ]
         scalars = [node for node in self._graph.nodes if node.kind is Kind.SCALAR]
-        return Plan(kernels, scalars, self._graph.results, self._verdicts, self._cache.stats())
+        return FusionPlan(
+            kernels, scalars, self._graph.results, self._verdicts, self._cache.stats()
+        )
 
     def _analyse(self, first: int, consumer: int | None = None) -> tuple[Analysis, float]:
         """Returns the analysis and its predicted time."""

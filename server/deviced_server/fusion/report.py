@@ -7,7 +7,7 @@ from deviced.v1 import fusion_pb2 as pb
 from deviced_server.fusion.analysis import Analysis, results_of
 from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.nodes import GIVEN, Kind, Node, memory_of
-from deviced_server.fusion.planner import Plan
+from deviced_server.fusion.planner import FusionPlan
 from deviced_server.fusion.schedule import buffer_of
 from deviced_server.fusion.simplify import simplify_part
 
@@ -50,7 +50,7 @@ def describe(graph: Graph, kernel: Analysis, model: CostModel) -> pb.FusionAnaly
     )
 
 
-def explain(graph: Graph, plan: Plan, model: CostModel) -> pb.ExplainResponse:
+def explain(graph: Graph, plan: FusionPlan, model: CostModel) -> pb.ExplainResponse:
     response = pb.ExplainResponse(analyses=plan.analyses)
     writers = {root: step for step, kernel in enumerate(plan.kernels) for root in kernel.roots}
     decisions: dict[tuple[int, int], tuple[bool, str]] = {}
@@ -70,7 +70,7 @@ def explain(graph: Graph, plan: Plan, model: CostModel) -> pb.ExplainResponse:
     return response
 
 
-def _reason(plan: Plan, producer: Node, is_fused: bool, is_written: bool) -> str:
+def _reason(plan: FusionPlan, producer: Node, is_fused: bool, is_written: bool) -> str:
     if not producer.is_generated:
         return f"{producer.name} runs in a library"
     if is_fused and is_written:

@@ -11,14 +11,14 @@ from deviced_server.fusion.analysis import results_of
 from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.lowering import LoopNest, lower
 from deviced_server.fusion.nodes import GIVEN, Kind, Node, Ref, memory_of
-from deviced_server.fusion.planner import Plan
+from deviced_server.fusion.planner import FusionPlan
 from deviced_server.fusion.program import Calculation, Call, Generated, Place, Program, Step, View
 from deviced_server.fusion.workspace import Workspace
 
 Buffer = tuple[Node, int]  # The node that makes it, and which of its results it is.
 
 
-def schedule(graph: Graph, plan: Plan, model: CostModel) -> tuple[Program, list[LoopNest]]:
+def schedule(graph: Graph, plan: FusionPlan, model: CostModel) -> tuple[Program, list[LoopNest]]:
     return _Scheduler(graph, plan, model).run()
 
 
@@ -28,7 +28,7 @@ def buffer_of(node: Node) -> Buffer:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, plan: Plan, model: CostModel) -> None:
+    def __init__(self, graph: Graph, plan: FusionPlan, model: CostModel) -> None:
         self._graph, self._plan, self._model = graph, plan, model
         parameters = [each.id for each in graph.instructions if each.kind == PARAMETER]
         self._positions = {number: slot for slot, number in enumerate(parameters)}

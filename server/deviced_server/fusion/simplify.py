@@ -15,7 +15,7 @@ from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.indices import strides_of
 from deviced_server.fusion.network import NeedsLibrary, Network
 from deviced_server.fusion.nodes import GIVEN, Kind, Node, Ref, memory_of
-from deviced_server.fusion.reductions import Staging
+from deviced_server.fusion.reductions import Cutting
 
 _MOST_VIA = 16  # Bounds the work on a long chain of views; it only shortens reports.
 # What these give where there is no element to work on.
@@ -37,7 +37,7 @@ def simplify(graph: Graph, model: CostModel) -> Simplified:
     for instruction in reversed(graph.instructions):
         if instruction.id in needed:
             needed.update(instruction.operands)
-    return simplify_part(graph, sorted(needed), graph.results, model.is_accelerator, model.staging)
+    return simplify_part(graph, sorted(needed), graph.results, model.is_accelerator, model.cutting)
 
 
 def simplify_part(
@@ -45,7 +45,7 @@ def simplify_part(
     chosen: Iterable[int],
     results: Sequence[int],
     is_for_accelerator: bool,
-    staging: Staging | None = None,
+    cutting: Cutting | None = None,
 ) -> Simplified:
     """The results of instructions that are not chosen count as given."""
     net, refs = Network(is_for_accelerator), dict[int, Ref]()
@@ -61,7 +61,7 @@ def simplify_part(
         instruction = graph.instructions[number]
         operands = list(map(ref_to, instruction.operands))
         net.origin = number
-        refs[number] = _spell(net, instruction, operands, staging)
+        refs[number] = _spell(net, instruction, operands, cutting)
     owners = []
     for number in results:
         net.origin = number
@@ -79,7 +79,7 @@ def _leaf(net: Network, instruction: Instruction) -> Ref:
 
 
 def _spell(
-    net: Network, instruction: Instruction, operands: list[Ref], staging: Staging | None
+    net: Network, instruction: Instruction, operands: list[Ref], cutting: Cutting | None
 ) -> Ref:
     number, kind, result, detail, _ = instruction
     if kind == graphs.ARITHMETIC:
@@ -97,7 +97,7 @@ def _spell(
             return view._replace(via=(*view.via[-_MOST_VIA:], number))
         else:
             with contextlib.suppress(NeedsLibrary):
-                computed = _compute(net, detail, operands, staging)
+                computed = _compute(net, detail, operands, cutting)
                 return net.convert(computed, result.dtype).broadcast(result.shape)
     given = [x if _library_takes(net, detail, x) else net.copy(x) for x in operands]
     return net.add(Kind.LIBRARY, detail.name, result, given, detail)
@@ -110,9 +110,9 @@ def _of_nothing(net: Network, op: Op) -> Ref:
         return net.constant(value.astype(op.outputs[0].dtype))
 
 
-def _compute(net: Network, op: Op, operands: list[Ref], staging: Staging | None) -> Ref:
+def _compute(net: Network, op: Op, operands: list[Ref], cutting: Cutting | None) -> Ref:
     if op.name in reductions.OPS:
-        return reductions.spell(net, op, operands[0], staging)
+        return reductions.spell(net, op, operands[0], cutting)
     if op.name in counting.OPS:
         return counting.spell(net, op)
     return elementwise.spell(net, op, operands)

@@ -23,7 +23,7 @@ from deviced_server.backends.accelerator.platform import (
     Queue,
     current_queue,
 )
-from deviced_server.backends.driver import Kernel, Slots, Step
+from deviced_server.backends.driver import Routine, Slots, Step
 from deviced_server.backends.memory import Buffer
 from deviced_server.fusion.clike import nests as emitter
 from deviced_server.fusion.clike.calls import Launch, launches_for
@@ -71,9 +71,9 @@ class AcceleratorDriver:
     def wait(self) -> None:
         current_queue().finish()
 
-    def compile(self, op: Op) -> Kernel | None:
+    def compile(self, op: Op) -> Routine | None:
         if op.plan.placement is Placement.VIEW:
-            return Kernel(op.outputs, lambda buffer: buffer, Placement.VIEW, is_tiny=True)
+            return Routine(op.outputs, lambda buffer: buffer, Placement.VIEW, is_tiny=True)
         return None
 
     def generate(self, program: Program, nests: Sequence[LoopNest]) -> Code:

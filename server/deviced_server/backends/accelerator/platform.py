@@ -13,6 +13,7 @@ import numpy as np
 
 from deviced.common.errors import InvalidArgument, Unimplemented
 from deviced.common.kernel import Kernel
+from deviced.common.ops import Op
 from deviced.common.shared_memory import Bytes, bytes_of
 from deviced.v1.primitive_pb2 import KernelParameter
 from deviced_server.backends.driver import Slots
@@ -125,8 +126,7 @@ class Platform(abc.ABC):
 
     def library(self, call: Call) -> Callable[[Slots], None]:
         """Runs an op for which there is no kernel of ours."""
-        message = f"this kind of device has no kernel for {call.op}; run it on the host"
-        raise Unimplemented(message, "UNSUPPORTED")
+        raise no_kernel_for(call.op)
 
     def buffer(self, nbytes: int) -> Buffer:
         return Buffer(self.allocate(max(nbytes, 1)), nbytes, self)
@@ -136,6 +136,11 @@ class Platform(abc.ABC):
         if array.nbytes:
             self.write(buffer.handle, 0, bytes_of(array))
         return buffer
+
+
+def no_kernel_for(op: Op) -> Unimplemented:
+    message = f"this kind of device has no kernel for {op}; run it on the host"
+    return Unimplemented(message, "UNSUPPORTED")
 
 
 def compile_failure(name: str, log: str) -> InvalidArgument:

@@ -12,6 +12,7 @@ import numpy as np
 from deviced.common.errors import Unimplemented
 from deviced.common.ops import Op, Placement
 from deviced.common.spec import Spec
+from deviced_server.backends.accelerator.platform import no_kernel_for
 from deviced_server.backends.driver import Slots
 from deviced_server.fusion.program import Call, View
 
@@ -108,7 +109,8 @@ def _in_cupy(op: Op) -> Callable[..., Any]:
             return lambda x: (x != 0).sum(**given)
         case "std" | "var":
             given["ddof"] = given.pop("correction")
-    function = getattr(cupy, name)
+    if (function := getattr(cupy, name, None)) is None:
+        raise no_kernel_for(op)
     return partial(function, **given) if op.plan.placement is Placement.FRESH else function
 
 

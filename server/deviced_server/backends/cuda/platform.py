@@ -22,10 +22,10 @@ from deviced_server.backends.accelerator.platform import (
     Queue,
 )
 from deviced_server.backends.cuda import libraries, nvrtc
+from deviced_server.backends.cuda.dialect import DIALECT
 from deviced_server.backends.cuda.staging import Staging
 from deviced_server.backends.driver import Slots
 from deviced_server.backends.memory import Buffer
-from deviced_server.fusion.clike import dialects
 from deviced_server.fusion.program import Call
 
 # The runtime and the driver number these alike. Any other failure may have spoilt the context.
@@ -36,7 +36,7 @@ _REFUSALS = {1: "invalid value", 9: "invalid configuration", 701: "too many reso
 class CudaPlatform(Platform):
     """The process sees one card, which is device 0 on every thread."""
 
-    dialect = dialects.CUDA
+    dialect = DIALECT
 
     def __init__(self, description: DeviceDescription) -> None:
         self._architecture = description.architecture

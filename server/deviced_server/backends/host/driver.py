@@ -11,7 +11,7 @@ from deviced.common.ops import Op, Placement
 from deviced.common.ops.fourier import TRANSFORMS
 from deviced.common.spec import Spec
 from deviced.v1.device_pb2 import DeviceDescription
-from deviced_server.backends.driver import Kernel, Step
+from deviced_server.backends.driver import Routine, Step
 from deviced_server.fusion.program import Program
 
 if TYPE_CHECKING:
@@ -69,17 +69,17 @@ class HostDriver:
         steps = programs.load(program, code, self._helpers, self.compile)
         return steps, len(code.binary)
 
-    def compile(self, op: Op) -> Kernel:
+    def compile(self, op: Op) -> Routine:
         plan = op.plan
         if not any(spec.nbytes for spec in plan.outputs):
             # NumPy can loop for hours over the other axes of an empty result.
-            return Kernel(plan.outputs, lambda *_, out: None, Placement.OUT, is_tiny=True)
+            return Routine(plan.outputs, lambda *_, out: None, Placement.OUT, is_tiny=True)
         if op.name in TRANSFORMS:
-            return Kernel(plan.outputs, self._transform(op), plan.placement, plan.scratch_bytes)
+            return Routine(plan.outputs, self._transform(op), plan.placement, plan.scratch_bytes)
         arrays = [each for each in (*op.operands, *plan.outputs) if isinstance(each, Spec)]
         work = plan.extra_work + sum(spec.size for spec in arrays)
         is_tiny = work <= _TINY_WORK or plan.placement is Placement.VIEW
-        return Kernel(plan.outputs, plan.compute, plan.placement, plan.scratch_bytes, is_tiny)
+        return Routine(plan.outputs, plan.compute, plan.placement, plan.scratch_bytes, is_tiny)
 
     def _transform(self, op: Op) -> Callable[[NDArray[Any]], Any]:
         name, options = op.name, {**op.attributes, "workers": self._cores}

@@ -11,7 +11,7 @@ import numpy as np
 from deviced.common.ops import Op, Placement
 from deviced.common.shared_memory import bytes_of
 from deviced.v1.device_pb2 import DeviceDescription
-from deviced_server.backends.driver import Kernel, Slots, Step
+from deviced_server.backends.driver import Routine, Slots, Step
 from deviced_server.backends.host import jit
 from deviced_server.fusion.cost import CostModel
 from deviced_server.fusion.llvm.emitter import emit, kernel_name
@@ -36,7 +36,7 @@ def compile_nests(nests: Sequence[LoopNest], device: DeviceDescription) -> Code:
 
 
 def load(
-    program: Program, code: Code, helpers: Executor, compile_op: Callable[[Op], Kernel]
+    program: Program, code: Code, helpers: Executor, compile_op: Callable[[Op], Routine]
 ) -> list[Step]:
     library = functools.cache(lambda: jit.Library(*code))  # A program may have no kernel of ours.
     return [
@@ -66,15 +66,15 @@ def _generated(work: Generated, library: jit.Library, helpers: Executor) -> Step
     return run
 
 
-def _call(call: Call, kernel: Kernel) -> Step:
+def _call(call: Call, routine: Routine) -> Step:
     _, operands, results = call
 
     def run(slots: Slots) -> None:
         arguments = [_resolve(slots, each) for each in operands]
-        if kernel.placement is Placement.OUT:
-            kernel.compute(*arguments, out=_resolve(slots, results[0]))
+        if routine.placement is Placement.OUT:
+            routine.compute(*arguments, out=_resolve(slots, results[0]))
             return
-        for slot, made in zip(results, kernel.make(*arguments), strict=True):
+        for slot, made in zip(results, routine.make(*arguments), strict=True):
             assert isinstance(slot, int)
             slots[slot] = made
 

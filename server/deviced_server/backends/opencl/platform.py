@@ -26,9 +26,9 @@ from deviced_server.backends.accelerator.platform import (
     compile_failure,
 )
 from deviced_server.backends.memory import Buffer
+from deviced_server.backends.opencl.dialect import DIALECT
 from deviced_server.backends.opencl.discovery import devices
 from deviced_server.backends.opencl.parameters import parameters_of
-from deviced_server.fusion.clike import dialects
 
 _NO_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -37,7 +37,7 @@ _NO_MEMORY = (
 
 
 class OpenClPlatform(Platform):
-    dialect = dialects.OPENCL
+    dialect = DIALECT
 
     def __init__(self, description: DeviceDescription) -> None:
         warnings.simplefilter("ignore", cl.CompilerWarning)

@@ -72,7 +72,7 @@ class Interruption:
             self.check()  # A channel that has been hung up says nothing of its process.
 
 
-class _Loaded(NamedTuple):
+class _Resident(NamedTuple):
     signature: Signature
     channel: Channel
 
@@ -89,7 +89,7 @@ class ModelProcess:
         self._sizes = io.FileIO(f"/proc/{self._child.pid}/statm")
         threading.Thread(target=self._child.wait, name="reaper", daemon=True).start()
         self._verdict: tuple[type[ProcessLost], str] | None = None  # If it was killed for cause.
-        self._loaded = weakref.WeakKeyDictionary[ModelFiles, _Loaded]()
+        self._loaded = weakref.WeakKeyDictionary[ModelFiles, _Resident]()
         self._idle: list[Channel] = []
 
     @property
@@ -119,12 +119,12 @@ class ModelProcess:
                 take_outputs(self._reply(channel, files, math.inf), channel)
         self._idle.append(channel)
 
-    def _load(self, files: ModelFiles) -> _Loaded:
+    def _load(self, files: ModelFiles) -> _Resident:
         channel, device = self._new_channel(), self._device.SerializeToString()
         with files.on_disk() as file:
             channel.send(Load(files.number, file, files.brought, device, self._memory_limit))
             signature = self._reply(channel, files, time.monotonic() + _LOADING_SECONDS)
-        return _Loaded(signature, channel)
+        return _Resident(signature, channel)
 
     def _idle_channel(self) -> Channel:
         try:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from deviced_server.fusion.clike import dialects
 from deviced_server.fusion.clike.expressions import DType, type_of
+from deviced_server.fusion.clike.prelude import PRELUDE
 
 THREADS = 256
 
@@ -27,9 +27,7 @@ class KernelSource(NamedTuple):
 
 
 def module(dialect: str, kernels: Iterable[KernelSource]) -> str:
-    return "\n".join(
-        [dialect, dialects.COMMON, *{each.name: each.text for each in kernels}.values()]
-    )
+    return "\n".join([dialect, PRELUDE, *{each.name: each.text for each in kernels}.values()])
 
 
 class Writer:
