@@ -159,3 +159,15 @@ async def test_models_on_their_way_must_fit_the_memory_quota_together(team):
         for number in range(3):
             await begin(number)
         assert (await refusal_among(calls))["wanted"] == str(150 * MIB)
+
+
+async def test_answers_that_are_kept_for_resuming_refuse_nothing(team):
+    team.member("alice", buffer_bytes=8 * MIB)
+    async with contextlib.AsyncExitStack() as at_end:
+        for _ in range(4):
+            connecting = deviced.aio.connect(team.tcp_address, token=team.tokens["alice"])
+            client = await at_end.enter_async_context(connecting)
+            stream = (await client.get_or_create_executor("cpu:0")).create_stream()
+            x = stream.upload(np.ones(MIB, "uint8"))
+            copies = await asyncio.gather(*(stream.download(x) for _ in range(6)))
+            assert np.sum(copies) == 6 * MIB

@@ -1,5 +1,6 @@
 """A model that crashes ONNX Runtime, or takes all memory, fails its own run and no other."""
 
+import concurrent.futures
 import shutil
 
 import numpy as np
@@ -95,7 +96,7 @@ def test_a_model_s_scratch_memory_is_bounded_by_its_identity_s_quota(short_dir):
     with team_server(short_dir, quota_memory="64MiB") as team:
         bob = team.executor_of("bob")
         greedy = load(bob, GREEDY)
-        with pytest.raises(deviced.ResourceExhausted, match="took more than 67,108,864 bytes"):
+        with pytest.raises(deviced.ResourceExhausted, match="more than its 67,108,864 bytes"):
             bob.create_stream().run(greedy, [200_000_000])["y"].spec()
         y = bob.create_stream().run(greedy, [4_000_000])["y"]
         assert np.asarray(y) == pytest.approx(np.sin(1))
@@ -115,3 +116,56 @@ def test_an_identity_s_loaded_models_have_only_so_many_files(team, tmp_path):
     del held
     y = bob.create_stream().run(bob.get_or_create_primitive(models[2]), [0, 0])["y"]
     assert np.asarray(y).tolist() == [4, 9]
+
+
+def test_a_retry_that_never_ends_holds_up_no_other(team):
+    alice = team.executor_of("alice")
+    counting, divide = load(alice, COUNTING), load(alice, DIVIDING)
+    (first,) = model_processes(alice)
+    idle, endless = first.cpu_times().user, alice.create_stream()
+    endless.run(counting, turns=2**62, go=True, x=0.0)
+    wait_until(lambda: first.cpu_times().user > idle + 0.02)
+    for _ in range(2):
+        with pytest.raises(deviced.InvalidArgument, match="signal 8"):
+            alice.create_stream().run(divide, FATAL)["c"].spec()
+    endless.cancel()
+    wait_until(lambda: alice.stats().queued_commands == 0)
+
+
+def test_a_cancelled_run_that_cannot_stop_ends_with_its_process(team):
+    alice = team.executor_of("alice")
+    divide, stream = load(alice, DIVIDING), alice.create_stream()
+    (process,) = model_processes(alice)
+    process.suspend()
+    with pytest.raises(deviced.DeadlineExceeded):
+        stream.run(divide, a=[9], b=[3])["c"].spec(timeout=0.3)
+    stream.cancel()
+    wait_until(lambda: not process.is_running())
+    assert np.asarray(alice.create_stream().run(divide, a=[9], b=[3])["c"]) == 3
+
+
+def test_a_model_that_is_loading_goes_with_its_token(team):
+    alice, operator = team.executor_of("alice"), team.operator
+    held = load(alice, DIVIDING)
+    (process,) = model_processes(alice)
+    process.suspend()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        loading = pool.submit(load, alice, COUNTING)
+        wait_until(lambda: operator.get_executor("cpu:0").memory_in_use() > 2 << 20)
+        operator.tokens.revoke("alice")
+        assert isinstance(loading.exception(), deviced.Error)
+    process.resume()
+    wait_until(lambda: not process.is_running())
+    assert (operator.primitive_cache.stats().size, list(held.inputs)) == (0, ["a", "b"])
+
+
+def test_a_model_is_loaded_again_though_its_files_go_meanwhile(tmp_path):
+    with deviced.local_server(state_dir=tmp_path) as address, deviced.connect(address) as client:
+        divide = load(executor := client.get_or_create_executor("cpu:0"), DIVIDING)
+        (process,) = model_processes(executor)
+        process.kill()
+        wait_until(lambda: not model_processes(executor))
+        c = executor.create_stream().run(divide, a=[9], b=[3])["c"]
+        wait_until(lambda: model_processes(executor))
+        shutil.rmtree(tmp_path / "models")
+        assert np.asarray(c) == 3

@@ -189,6 +189,7 @@ def test_top_in_a_terminal_and_in_a_pipe(team):
         top.send_signal(signal.SIGINT)
         while b"\x1b[?1049l" not in shown:
             shown += screen.read(4096)
+        top.wait()  # While it still has its terminal.
     assert (top.returncode, b"64.0 MiB" in shown, b"\x1b[2J" in shown) == (0, True, False)
     assert f"pid {os.getpid()}".encode() in shown
 

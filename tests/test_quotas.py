@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import deviced
-from support.models import dense
+from support.models import COUNTING, dense, load
 from support.processes import until, wait_until
 from support.work import Gate, occupy
 
@@ -160,3 +160,27 @@ def test_many_streams_or_a_high_priority_gain_no_more_of_the_device(team, other,
     before = busy()
     wait_until(lambda: (busy() - before).sum() > 2)
     assert 0.6 < np.divide(*(busy() - before)) < 1.6
+
+
+def test_a_long_product_with_a_small_result_holds_up_no_other(team):
+    hog, stream = (
+        team.operator.get_or_create_executor("cpu:0"),
+        team.executor_of("bob").create_stream(),
+    )
+    with hog.create_stream() as own:
+        x = own.run("ones", shape=(2_000_000, 22), dtype="float16")
+        transposed = own.run("permute_dims", x)
+    (own := hog.create_stream()).run("matmul", transposed, x)
+    for _ in range(20):
+        assert np.asarray(stream.run("add", np.ones(1), 1)) == 2
+        assert hog.stats().queued_commands == 1
+
+
+def test_work_past_its_own_quota_does_not_wait_for_another_s(team):
+    bob, alice = team.executor_of("bob"), team.executor_of("alice", memory_bytes=20 * MIB)
+    y = bob.create_stream().run(load(bob, COUNTING), turns=2**62, go=True, x=0.0)["y"]
+    held = fill(alice, 15)
+    assert_over(lambda: fill(alice, 15), "memory_bytes", 20 * MIB)
+    with pytest.raises(deviced.DeadlineExceeded):
+        y.spec(timeout=0)
+    held.free()

@@ -12,6 +12,7 @@ WHOLE = _GENERATOR.integers(-9, 9, (3, 5, 37)).astype("int32")
 HALF, COMPLEX = REAL.astype("float16"), (REAL + 1j * WHOLE).astype("complex64")
 STORED = REAL.astype(ml_dtypes.bfloat16)
 WIDE = _GENERATOR.normal(size=(130, 70))
+LONG = _GENERATOR.integers(-9, 9, (2, 3, 17_000)).astype("int32")
 NOTHING = np.zeros((3, 0, 37), "float32")
 
 
@@ -56,6 +57,11 @@ OTHER_CASES = [
     _case("matmul", HALF, HALF[0, 0]),
     _case("matmul", WHOLE[0] > 5, WHOLE[0].T > 5),
     _case("matmul", NOTHING.mT, NOTHING),
+    _case("matmul", LONG[:, None], LONG.mT.astype("int8")),
+    _case("matmul", LONG[0, 0], LONG.mT),
+    _case("matmul", LONG > 0, LONG[0, 0] > 0),
+    _case("cumulative_sum", LONG.mT.astype("int8"), axis=1, include_initial=True),
+    _case("cumulative_prod", LONG | 1, axis=2, dtype="int16"),
     _case("zeros", shape=(2, 3), dtype="complex64"),
     _case("empty", shape=5),
     _case("ones", shape=(), dtype="bfloat16"),
@@ -64,6 +70,7 @@ OTHER_CASES = [
     _case("arange", start=9, stop=-9, step=-2),
     _case("linspace", start=-1, stop=2, num=8),
     _case("eye", n_rows=4, n_cols=6, k=1),
+    _case("eye", n_rows=7, n_cols=3, k=-2),
     _case("reshape", COMPLEX, shape=(15, 37)),
     _case("expand_dims", REAL, axis=1),
     _case("squeeze", REAL[:1], axis=0),

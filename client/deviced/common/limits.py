@@ -46,8 +46,6 @@ MAX_RESOURCES = 65_536
 # What a queued command or an unanswered query counts against a backlog, besides its data.
 COMMAND_WEIGHT = 1 * KIB
 OPERAND_WEIGHT = 16
-# What the server holds of a call whose messages it is not reading, HTTP/2's window included.
-INFLOW_WEIGHT = 16 * MIB
 
 
 def read_bytes(max_bytes: int) -> int:

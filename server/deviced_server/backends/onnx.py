@@ -53,11 +53,11 @@ _SPIN_MICROS = 25
 class Session:
     """Its inputs and outputs are in the host's memory, whatever its device."""
 
-    def __init__(self, file: Path, device: Device, memory_limit: int) -> None:
+    def __init__(self, file: Path, device: Device, threads: int, memory_limit: int) -> None:
         is_host = device.device_type == "CPU"
         provider = ("CPUExecutionProvider", {}) if is_host else _cuda_provider(memory_limit)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = device.description.core_count if is_host else 1
+        options.intra_op_num_threads = threads
         options.log_severity_level = _ONLY_FATAL  # The caller gets the errors.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROS))

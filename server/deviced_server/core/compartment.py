@@ -61,7 +61,8 @@ class Compartment:
                 built = (await link.ask(link_pb2.Call(build=build))).built
             finally:
                 self.executor.builds -= 1
-        link.check_alive()  # Or the cache would keep an entry of a dead executor.
+        link.check_alive()  # Or the cache would keep an entry that nobody can reach.
+        identity.check_alive()
         # The server holds the descriptor twice: here, and as the cache's key.
         info = primitive_pb2.Primitive(
             executor_id=self.executor.id,

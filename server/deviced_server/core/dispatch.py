@@ -60,8 +60,7 @@ class Dispatcher:
         if mailbox.is_resumable and 0 < batch.sequence <= lease.sequence:
             return
         if not lease.backlog.has_room.is_set():
-            with lease.identity.buffering(limits.INFLOW_WEIGHT):
-                await lease.backlog.has_room.wait()
+            await lease.backlog.has_room.wait()
         _check_sequence(lease, batch)
         on_reply = None
         if batch.HasField("query"):

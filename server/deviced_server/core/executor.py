@@ -3,7 +3,7 @@
 import io
 import time
 
-from deviced.common.errors import Error, NotFound, PermissionDenied, Unauthenticated
+from deviced.common.errors import Error, NotFound, PermissionDenied
 from deviced.v1 import device_pb2, executor_pb2
 from deviced_server.core.compartment import Compartment
 from deviced_server.core.containers import Containers, PinnedArray
@@ -48,8 +48,7 @@ class Executor:
     def compartment(self, identity: Identity) -> Compartment:
         if identity not in self.compartments:
             self.link.check_alive()
-            if identity.is_revoked:
-                raise Unauthenticated("the token was revoked")
+            identity.check_alive()
             if self.sandbox_of not in (None, identity):
                 raise PermissionDenied("that sandbox is another identity's", "NOT_YOURS")
             self.compartments[identity] = Compartment(self, identity, self._job)

@@ -6,7 +6,7 @@ import contextvars
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from deviced.common.errors import PermissionDenied
+from deviced.common.errors import PermissionDenied, Unauthenticated
 from deviced.common.limits import MAX_CALLS, check_quota, over_quota
 from deviced.v1 import identity_pb2 as pb
 from deviced_server.executor.link_pb2 import Terms
@@ -30,6 +30,7 @@ class Identity:
         self.leases = 0
         self.primitive_bytes = 0
         self.buffer_bytes = 0
+        self.resendable_bytes = 0  # Bounded like those, but dropped instead of refused.
         self._builds = 0  # Under way or waiting.
         self._building = 0
         self._build_ended = asyncio.Condition()
@@ -37,6 +38,10 @@ class Identity:
     @property
     def is_admin(self) -> bool:
         return self.info.role == pb.ROLE_ADMIN
+
+    def check_alive(self) -> None:
+        if self.is_revoked:
+            raise Unauthenticated("the token was revoked")
 
     def need(self, role: pb.Role.ValueType, what: str) -> None:
         if self.info.role < role:

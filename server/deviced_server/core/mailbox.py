@@ -114,16 +114,19 @@ class Mailbox:
         self._unconfirmed.append(response := b"".join(parts))
         self._keep(len(response))
         # Were these in the backlog, a full one would keep out the request that confirms them.
-        while (
-            self._unconfirmed_bytes > limits.MAX_BACKLOG_BYTES
-            or len(self._unconfirmed) > _MOST_KEPT
-        ):
+        while self._keeps_too_much():
             self.confirm(self._confirmed + 1)
         return response
 
+    def _keeps_too_much(self) -> bool:
+        identity = self._backlog.identity
+        is_over = 0 < identity.info.quotas.buffer_bytes < identity.resendable_bytes
+        most_bytes = limits.MAX_READ_BYTES if is_over else limits.MAX_BACKLOG_BYTES
+        return self._unconfirmed_bytes > most_bytes or len(self._unconfirmed) > _MOST_KEPT
+
     def _keep(self, nbytes: int) -> None:
         self._unconfirmed_bytes += nbytes
-        self._backlog.identity.buffer_bytes += nbytes
+        self._backlog.identity.resendable_bytes += nbytes
 
     def _add(self, encoded: bytes, weight: int) -> None:
         if self._failure is None:

@@ -80,7 +80,7 @@ class Kinds:
 
     def model(self, order: Order) -> Job:
         (descriptor, account, call), device = order, self._opening.device
-        runner = self._runners.setdefault(account, Runner(device, account))
+        runner = self._runners[account] = self._runners.get(account) or Runner(device, account)
         load = functools.partial(load_model, descriptor.model, call, device, runner, self._lock)
         return Job(lambda: (load(), not call.is_new), in_child=True)
 

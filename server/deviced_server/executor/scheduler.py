@@ -25,8 +25,9 @@ from deviced_server.executor.spans import Recorder
 from deviced_server.executor.stream import Stream
 from deviced_server.executor.work import Event, Failure, Launch, Outcome, Task, describe_failure
 
-# A launch that is short of memory waits for the work that was running, however long that takes.
-# Beyond that, it waits this long while other work goes on, and this long once there is none.
+# A launch that is short of memory waits for its identity's work that was running, however long that
+# takes. It waits this long for others', this long while any work goes on, and this long for none.
+_OTHERS_SECONDS = 60.0
 _PATIENCE_SECONDS = 5.0
 _GRACE_SECONDS = 0.25
 _RETRY_SECONDS = 0.025
@@ -282,9 +283,10 @@ class Scheduler:
             launch.take_memory(account)
         except (ResourceExhausted, MemoryError) as shortage:
             could_fit = launch.bytes_needed <= min(self._pool.limit, account.limit)
+            is_own = launch.bytes_needed > account.limit - account.in_use
             if could_fit and stream.starved_since is None:
-                self.on_shortage(account, launch.bytes_needed > account.limit - account.in_use)
-            if could_fit and self._may_wait_for_memory(stream):
+                self.on_shortage(account, is_own)
+            if could_fit and self._may_wait_for_memory(stream, is_own):
                 self._starved.append(stream)
             else:
                 self.fail(stream, describe_failure(shortage))
@@ -292,12 +294,15 @@ class Scheduler:
         stream.starved_since = None
         return True
 
-    def _may_wait_for_memory(self, stream: Stream) -> bool:
+    def _may_wait_for_memory(self, stream: Stream, is_for_quota: bool) -> bool:
         """Other work may free some, and so may a free that a client has yet to send."""
         now = time.monotonic()
         since = stream.starved_since = stream.starved_since or now
-        if any(started <= since for started in self._running.values()):
+        earlier = {x.owner.account for x, started in self._running.items() if started <= since}
+        if stream.owner.account in earlier:
             return True
+        if earlier and not is_for_quota:
+            return now - since < _OTHERS_SECONDS
         is_active = self._running or now - max(since, self.last_progress) < _GRACE_SECONDS
         return bool(is_active or self._ready.count) and now - since < _PATIENCE_SECONDS
 

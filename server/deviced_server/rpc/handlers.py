@@ -30,6 +30,9 @@ Observe = Callable[[str, grpc.StatusCode, float], None]  # A method, its outcome
 
 current_call: contextvars.ContextVar[Context] = contextvars.ContextVar("current_call")
 
+# What the server holds of an upload that it is not reading, HTTP/2's window included. An Attach
+# call stalls only on a full backlog, which quotas bound already.
+_UPLOAD_WEIGHT = 16 * limits.MIB
 _HANDLER_KINDS = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -66,7 +69,7 @@ def _handler(
         role_for(method.name),
     )
     streams_requests, streams_responses = method.client_streaming, method.server_streaming
-    inflow = 0 if streams_responses else limits.INFLOW_WEIGHT  # Attach counts while it is stalled.
+    inflow = 0 if streams_responses else _UPLOAD_WEIGHT
 
     def call(received: Any, context: Context) -> Awaitable[Message | None]:
         request = (

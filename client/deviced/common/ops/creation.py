@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deviced.common.ops.attributes import dtype_name, flag, integer, integers, real
 from deviced.common.ops.elementwise import assign
@@ -75,5 +76,12 @@ def _eye(*, n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = Non
     result = Spec((n_rows, n_rows if n_cols is None else n_cols), dtype)
     (n_rows, n_cols), k = result.shape, integer("k", k)
     attributes = {"n_rows": n_rows, "n_cols": n_cols, "k": k, "dtype": dtype_name(result.dtype)}
-    compute = partial(np.eye, n_rows, n_cols, k, result.dtype)
+
+    def compute() -> NDArray[Any]:
+        # `np.eye` would touch each fresh page while no other thread can run.
+        np.fill_diagonal(
+            (made := np.full(result.shape, 0, result.dtype))[max(-k, 0) :, max(k, 0) :], 1
+        )
+        return made
+
     return Plan((result,), compute, Placement.FRESH, attributes)

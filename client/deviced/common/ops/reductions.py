@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deviced.common.ops.attributes import axis_set, dtype_name, flag, one_axis, real, resized
-from deviced.common.ops.table import Placement, Plan, Planner, cast_bytes, op, sample
+from deviced.common.ops.table import Placement, Plan, Planner, cast_bytes, op, sample, would_stall
 from deviced.common.spec import Spec
 
 Function = Callable[..., Any]
@@ -82,10 +83,22 @@ def _scan(function: Function) -> Planner:
         compute = partial(function, **attributes)
         shape = resized(line, axis, line.shape[axis] + include_initial)
         result = Spec(shape, compute(sample(x)).dtype)
+        if would_stall(result.size // max(shape[axis], 1), shape[axis]):
+            compute = partial(_line_by_line, function, result, axis, include_initial)
         scratch_bytes = cast_bytes(x, result.dtype) + include_initial * result.nbytes
         return Plan((result,), compute, Placement.FRESH, attributes, scratch_bytes)
 
     return plan
+
+
+def _line_by_line(
+    function: Function, result: Spec, axis: int, include_initial: bool, x: NDArray[Any]
+) -> NDArray[Any]:
+    out = np.empty(result.shape, result.dtype)
+    lines, targets = (np.moveaxis(a, axis, -1) for a in (x.astype(out.dtype, copy=False), out))
+    for index in np.ndindex(lines.shape[:-1]):
+        function(lines[index], dtype=out.dtype, out=targets[index], include_initial=include_initial)
+    return out
 
 
 for _planner, _names in (

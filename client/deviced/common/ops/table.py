@@ -16,6 +16,11 @@ from deviced.common.spec import Spec
 Operand = Spec | type
 
 
+# NumPy lets other threads run only during a call of more loops than this, however long each is.
+_FEW_LOOPS = 500
+_LONG_LOOP = 1 << 14
+
+
 class Placement(enum.Enum):
     """Where `Plan.compute` leaves its results."""
 
@@ -104,3 +109,8 @@ def phantom(spec: Spec) -> NDArray[Any]:
 def cast_bytes(operand: Spec, dtype: np.dtype[Any]) -> int:
     """Returns the size of the copy that NumPy makes to work on `operand` in `dtype`."""
     return 0 if operand.dtype == dtype else operand.size * dtype.itemsize
+
+
+def would_stall(loops: int, length: int) -> bool:
+    """Says whether one call of NumPy's would hold up every other client of the executor."""
+    return loops <= _FEW_LOOPS and length >= _LONG_LOOP

@@ -19,6 +19,7 @@ class Load(NamedTuple):
 
     model: int
     file: Path
+    nbytes: int
     brought: list[str] | None  # The paths of its other files, if that is yet to be checked.
     device: bytes
     memory_limit: int

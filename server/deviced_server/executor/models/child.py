@@ -22,6 +22,9 @@ from deviced_server.executor.models.channel import Channel, Load, Run
 from deviced_server.executor.process import die_with_parent
 from deviced_server.executor.work import describe_failure
 
+_MOST_THREADS = 1024
+_SMALL_BYTES = 16 << 20
+
 _sessions = weakref.WeakValueDictionary[int, onnx.Session]()
 
 
@@ -41,7 +44,8 @@ def _keep_loaded(channel: Channel, wanted: Load) -> None:
     try:
         if wanted.brought is not None:
             _check_references(wanted.file, wanted.brought)
-        session = onnx.Session(wanted.file, Device.FromString(wanted.device), wanted.memory_limit)
+        device = Device.FromString(wanted.device)
+        session = onnx.Session(wanted.file, device, _threads(wanted, device), wanted.memory_limit)
     except Exception as exception:
         channel.send(describe_failure(exception))
         return
@@ -49,6 +53,13 @@ def _keep_loaded(channel: Channel, wanted: Load) -> None:
     return_freed_memory()  # Loading takes twice what stays.
     channel.send((session.inputs, session.outputs))
     channel.wait_for(select.POLLRDHUP)
+
+
+def _threads(wanted: Load, device: Device) -> int:
+    """Each model has threads of its own, and a cache of small ones could use up the machine's."""
+    cores = device.description.core_count if device.device_type == "CPU" else 1
+    is_crowded = len(_sessions) * cores >= _MOST_THREADS
+    return 1 if is_crowded and wanted.nbytes < _SMALL_BYTES else cores
 
 
 def _check_references(file: Path, brought: list[str]) -> None:

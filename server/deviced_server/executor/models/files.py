@@ -6,15 +6,18 @@ import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from deviced.common.errors import FailedPrecondition
+from deviced.common.errors import Error, FailedPrecondition
 from deviced.common.model import NEEDS_BYTES
 from deviced.common.shared_memory import Bytes, Mapping
 from deviced.v1.primitive_pb2 import ModelDescriptor, ModelFile
+
+T = TypeVar("T")
 
 _numbers = itertools.count()
 
@@ -42,17 +45,22 @@ class ModelFiles:
     def __len__(self) -> int:
         return len(self._contents)
 
-    @contextlib.contextmanager
-    def on_disk(self) -> Iterator[Path]:
-        """Yields its own file, with the others beside it."""
-        if place := next(filter(os.path.exists, self._places), None):
-            yield place
-            return
+    def loaded_by(self, load: Callable[[Path], T]) -> T:
+        """`load` gets its own file, with the others beside it."""
+        for place in filter(self._is_at, self._places):
+            try:
+                return load(place)
+            except Error:
+                if self._is_at(place):
+                    raise
         with tempfile.TemporaryDirectory(prefix="deviced-model-") as folder:
             for path, content in self._contents.items():
                 Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, path).write_bytes(content.data)
-            yield Path(folder, self._places[0].name)
+            return load(Path(folder, self._places[0].name))
+
+    def _is_at(self, place: Path) -> bool:
+        return all(os.path.exists(place.parent / each) for each in self._contents)
 
 
 def _mapped(file: Path) -> Bytes:

@@ -11,7 +11,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 from deviced.common.errors import Cancelled, Error
 from deviced.common.shared_memory import Bytes
@@ -25,6 +27,7 @@ from deviced_server.executor.process import describe_exit, spawn
 from deviced_server.executor.work import Failure
 
 _LOADING_SECONDS = 600
+_STOPPING_SECONDS = 5
 _WATCH_SECONDS = 0.02
 # What the process may take besides its identity's memory: for itself, and for loading.
 _OWN_BYTES = 256 << 20
@@ -42,21 +45,21 @@ class ProcessTooLarge(ProcessLost):
 
 
 class Interruption:
-    """Lets another thread stop a run between two nodes."""
+    """Lets another thread stop a run between two nodes, or failing that, with its process."""
 
     def __init__(self) -> None:
-        self.is_set = False
+        self.deadline = math.inf
         self._lock = threading.Lock()
         self._channel: Channel | None = None
 
     def set(self) -> None:
         with self._lock:
-            self.is_set = True
+            self.deadline = min(self.deadline, time.monotonic() + _STOPPING_SECONDS)
             if self._channel:
                 self._channel.hang_up()
 
     def check(self) -> None:
-        if self.is_set:
+        if self.deadline < math.inf:
             raise Cancelled("the model was stopped")
 
     @contextlib.contextmanager
@@ -100,7 +103,7 @@ class ModelProcess:
         if files not in self._loaded:
             with files.loading, self._noticing_loss():
                 if files not in self._loaded:
-                    self._loaded[files] = self._load(files)
+                    self._loaded[files] = files.loaded_by(partial(self._load, files))
         return self._loaded[files].signature
 
     def run(
@@ -116,14 +119,17 @@ class ModelProcess:
             channel = self._idle_channel()
             with interruption.watching(channel):
                 channel.send(Run(files.number, [x for x, _ in inputs]), (x for _, x in inputs))
-                take_outputs(self._reply(channel, files, math.inf), channel)
+                take_outputs(self._reply(channel, files, lambda: interruption.deadline), channel)
         self._idle.append(channel)
 
-    def _load(self, files: ModelFiles) -> _Resident:
+    def _load(self, files: ModelFiles, file: Path) -> _Resident:
         channel, device = self._new_channel(), self._device.SerializeToString()
-        with files.on_disk() as file:
-            channel.send(Load(files.number, file, files.brought, device, self._memory_limit))
-            signature = self._reply(channel, files, time.monotonic() + _LOADING_SECONDS)
+        channel.send(
+            Load(files.number, file, files.nbytes, files.brought, device, self._memory_limit)
+        )
+        deadline = time.monotonic() + _LOADING_SECONDS
+        signature = self._reply(channel, files, lambda: deadline)
+        files.brought = None
         return _Resident(signature, channel)
 
     def _idle_channel(self) -> Channel:
@@ -138,14 +144,14 @@ class ModelProcess:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
         return Channel(ours)
 
-    def _reply(self, channel: Channel, files: ModelFiles, deadline: float) -> Any:
+    def _reply(self, channel: Channel, files: ModelFiles, deadline: Callable[[], float]) -> Any:
         has_come = False
         while not has_come:
             has_come = channel.wait_for(select.POLLIN, _WATCH_SECONDS)
             if self._is_too_large(files):
-                self._kill(ProcessTooLarge, f"took more than {self._memory_limit:,} bytes")
-            if time.monotonic() > deadline:
-                self._kill(ProcessLost, f"took more than {_LOADING_SECONDS} s")
+                self._kill(ProcessTooLarge, f"took far more than its {self._memory_limit:,} bytes")
+            if time.monotonic() > deadline():
+                self._kill(ProcessLost, "ran out of time")
         if isinstance(reply := channel.receive(), Failure):
             raise Error.from_proto(reply)
         return reply
@@ -163,8 +169,10 @@ class ModelProcess:
         models = {in_use, *(each() for each in self._loaded.keyrefs())}
         return excess > _COPIES_WHILE_LOADING * sum(each.nbytes for each in models if each)
 
-    def _kill(self, kind: type[ProcessLost], cause: str) -> None:
+    def _kill(self, kind: type[ProcessLost], cause: str) -> NoReturn:
         self._verdict = kind, cause
+        self._child.kill()
+        self._child.wait()
         raise EOFError
 
     @contextlib.contextmanager

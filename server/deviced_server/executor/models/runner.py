@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 from deviced.common import limits
@@ -16,21 +15,10 @@ from deviced_server.executor.models.process import ModelProcess, ProcessLost, Pr
 
 T = TypeVar("T")
 
-
-class _Post:
-    """A process, and when that has ended, the next."""
-
-    def __init__(self, start: Callable[[], ModelProcess]) -> None:
-        self.turn = threading.Lock()
-        self._start = start
-        self._starting = threading.Lock()
-        self._process: ModelProcess | None = None
-
-    def process(self) -> ModelProcess:
-        with self._starting:
-            if self._process is None or self._process.has_ended:
-                self._process = self._start()
-            return self._process
+# Each retry loads its model again, so they go a few at a time. One that never ends must not keep
+# the rest waiting.
+_RETRIES_AT_ONCE = 4
+_PATIENCE_SECONDS = 2
 
 
 class Runner:
@@ -38,11 +26,12 @@ class Runner:
 
     def __init__(self, device: Device, account: Account) -> None:
         self.account = account
-        self._start = partial(ModelProcess, device, account)
-        self._usual = _Post(self._start)
-        self._spares = weakref.WeakValueDictionary[None, _Post]()  # One, while anybody needs it.
+        self._device = device
+        self._process: ModelProcess | None = None
         self._models = weakref.WeakSet[ModelFiles]()
         self._lock = threading.Lock()
+        self._line = threading.Lock()
+        self._places = threading.Semaphore(_RETRIES_AT_ONCE)
 
     def admit(self, files: ModelFiles) -> None:
         """Mappings and descriptors are the executor's, and all identities need some."""
@@ -55,16 +44,24 @@ class Runner:
     def attempt(self, work: Callable[[ModelProcess], T], failure: str, reason: str) -> T:
         """Nothing tells whose work has ended a process, so each is done again, alone in another."""
         try:
-            return work(self._usual.process())
+            return work(self._usual_process())
         except ProcessLost as loss:
             logs.warning("a models' process ended", identity=self.account.terms.name, cause=loss)
-        with self._lock:
-            spare = self._spares.setdefault(None, _Post(self._start))
+        with self._line:
+            has_place = self._places.acquire(timeout=_PATIENCE_SECONDS)
         try:
-            with spare.turn:
-                return work(spare.process())
+            return work(ModelProcess(self._device, self.account))
         except ProcessTooLarge as loss:
             message = f"{failure}: {loss}"
             raise ResourceExhausted(message, "OUT_OF_MEMORY", quota="memory_bytes") from None
         except ProcessLost as loss:
             raise InvalidArgument(f"{failure}: {loss}", reason) from None
+        finally:
+            if has_place:
+                self._places.release()
+
+    def _usual_process(self) -> ModelProcess:
+        with self._lock:
+            if self._process is None or self._process.has_ended:
+                self._process = ModelProcess(self._device, self.account)
+            return self._process
