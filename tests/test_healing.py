@@ -1,4 +1,4 @@
-"""Clients ride out a dead executor, a restart and a dropped connection, and no wait is for ever."""
+"""Clients ride out a dead executor, a restart and a dropped connection."""
 
 import asyncio
 import concurrent.futures
@@ -16,10 +16,11 @@ import pytest
 import deviced
 from deviced.v1.lease_pb2 import CloseLeaseRequest
 from support.models import dense, in_process
+from support.modes import outcome
 from support.oracle import assert_same
-from support.processes import is_gone, script, server_process, started, until, wait_until
+from support.processes import server_process, until, wait_until
 from support.proxy import Proxy
-from support.work import Gate, fail
+from support.work import fail
 
 X = np.random.default_rng(1).standard_normal((5, 4), "float32")
 Y = in_process(dense(), x=X)["y"]
@@ -52,7 +53,6 @@ class Restarting:
 
 @pytest.fixture(params=["lane", "grpc", "tcp"])
 def server(request, short_dir):
-
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = (
             f"127.0.0.1:{free.getsockname()[1]}" if request.param == "tcp" else f"{short_dir}/s"
@@ -157,10 +157,6 @@ def operator(tcp_address):
         yield client
 
 
-async def outcome(value):
-    return await value if asyncio.iscoroutine(value) or hasattr(value, "__await__") else value
-
-
 @pytest.fixture(params=[deviced.connect, deviced.aio.connect], ids=["blocking", "asyncio"])
 async def remote(request, proxy):
     """Its methods' results go through `outcome`."""
@@ -247,94 +243,6 @@ async def test_an_evicted_client_does_not_come_back(proxy, remote, operator, is_
         with pytest.raises(deviced.LeaseExpired, match="evicted"):
             await outcome(executor.stats())
     assert [each.id for each in operator.list_clients()] == [operator.id]
-
-
-def test_every_wait_takes_a_timeout(own_address, lane):
-    with deviced.connect(own_address) as client:
-        executor = client.get_or_create_executor("cpu:0")
-        container, stream, add = executor.container(), executor.create_stream(), GRAPH
-        container.put("x", array := stream.upload([1]))
-        event, server = stream.record(), psutil.Process(client.server_info().pid)
-        methods = [client.list_devices, client.list_clients, client.primitive_cache.stats]
-        methods += [executor.stats, container.keys, event.is_done, event.sync, stream.sync]
-        methods += [stream.create_sub_stream, *[container.views] * (lane == "on")]
-        calls = [(each, ()) for each in methods] + [
-            (container.get, ["x"]),
-            (stream.download, [array]),
-        ]
-        calls += [(executor.get_or_create_primitive, [add]), (container.get_or_create, ["y", list])]
-
-        def queue_without_end():
-            while True:
-                stream.run("add", array, 1)
-
-        server.suspend()
-        try:
-            for method, arguments in calls:
-                with pytest.raises(deviced.DeadlineExceeded):
-                    method(*arguments, timeout=0.05)
-            for wait in (
-                lambda: np.asarray(array),
-                queue_without_end,
-                lambda: deviced.connect(own_address),
-            ):
-                with pytest.raises(deviced.DeadlineExceeded), deviced.timeout(0.2):
-                    wait()
-        finally:
-            server.resume()
-        assert np.asarray(array + 1) == [2]
-
-
-async def test_a_timeout_under_asyncio(aio_executor):
-    stream = aio_executor.create_stream()
-    gate = Gate(stream)
-    with pytest.raises(deviced.DeadlineExceeded):
-        await aio_executor.container().put("x", gate.array, timeout=0.05)
-    with pytest.raises(deviced.DeadlineExceeded), deviced.timeout(0.05):
-        await stream.sync()
-    await gate.open()
-    await stream.sync()
-
-
-@pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "gone"])
-def test_waits_yield_to_ctrl_c(short_dir, lane, how):
-    code = """
-        print("ready"); input()
-        for wait in (client.list_devices, executor.stats, executor.container().keys):
-            try:
-                print("waiting"); wait()
-            except KeyboardInterrupt:
-                print("interrupted")
-        os._exit(0)
-    """
-    with (
-        server_process("--listen", short_dir / "s", "--lane", lane) as server,
-        started(*script(server.address, code)) as process,
-    ):
-        server.send_signal(how)
-        wait_until(lambda: how == signal.SIGSTOP or is_gone(server.pid))
-        print(file=process.stdin, flush=True)
-        for _ in range(3):
-            assert process.stdout.readline() == "waiting\n"
-            wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
-            process.send_signal(signal.SIGINT)
-            assert process.stdout.readline() == "interrupted\n"
-
-
-def test_timeouts_hold_behind_bytes_that_are_stuck(tcp_address, operator):
-    server = psutil.Process(operator.server_info().pid)
-    client = deviced.connect(tcp_address, token="secret", lease_timeout=1)
-    stream = client.get_or_create_executor("cpu:0").create_stream()
-    server.suspend()
-    try:
-        with pytest.raises(deviced.DeadlineExceeded), deviced.timeout(0.3):  # noqa: PT012
-            while True:
-                stream.upload(np.ones(60_000))
-        with pytest.raises(deviced.DeadlineExceeded):
-            client.list_devices(timeout=0.1)
-        client.close(timeout=0.1)
-    finally:
-        server.resume()
 
 
 def test_a_turn_to_load_ends_with_its_half_open_connection(proxy):

@@ -7,7 +7,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from deviced.common.errors import Unavailable
+from deviced.common.errors import DeadlineExceeded, Unavailable
+from deviced.session import deadline
+from deviced.session.threads import abandonable
 
 _READY = "deviced-server is listening on "
 _STOP_SECONDS = 15
@@ -44,9 +46,8 @@ def local_server(*, admin_token: str | None = None, **flags: object) -> Iterator
             text=True,
             process_group=0,  # Interrupting a notebook's cell must not stop its server.
         ) as server:
-            assert server.stdout is not None
             try:
-                if is_ready := (line := server.stdout.readline()).startswith(_READY):
+                if is_ready := (line := _first_line(server)).startswith(_READY):
                     yield line.removeprefix(_READY).rstrip("\n")
             finally:
                 _stop(server)
@@ -56,9 +57,17 @@ def local_server(*, admin_token: str | None = None, **flags: object) -> Iterator
         sys.stderr.write(log.read())
 
 
+def _first_line(server: "subprocess.Popen[str]") -> str:
+    assert server.stdout is not None
+    try:
+        return abandonable(server.stdout.readline).result(deadline.left())
+    except TimeoutError:
+        raise DeadlineExceeded("the time ran out while the server was starting") from None
+
+
 def _stop(server: "subprocess.Popen[str]") -> None:
     server.terminate()
     try:
-        server.wait(_STOP_SECONDS)
+        server.wait(deadline.left(_STOP_SECONDS))
     except subprocess.TimeoutExpired:
         server.kill()

@@ -17,9 +17,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deviced.common.address import UnixAddress, default_address
+from deviced.common.errors import DeadlineExceeded
 from deviced.local import local_server
 from deviced.objects import client
 from deviced.objects.cluster import Cluster, connect_cluster
+from deviced.session import deadline
 
 JOB = "ray"
 
@@ -38,7 +40,7 @@ def start(**flags: object) -> Cluster:
         {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(each, soft=False)}
         for each in nodes
     ]
-    addresses = ray.get([ray.remote(_free_address).options(**each).remote() for each in places])
+    addresses = _results([ray.remote(_free_address).options(**each).remote() for each in places])
     token, keeper = secrets.token_urlsafe(32), ray.remote(_Keeper)
     with contextlib.ExitStack() as stopping:
         keepers = []
@@ -46,7 +48,7 @@ def start(**flags: object) -> Cluster:
             options = keeper.options(**place, max_restarts=-1, runtime_env=_SEES_EVERY_CARD)
             keepers.append(options.remote(address, token, {**flags, "job": JOB, "task": task}))
             stopping.callback(ray.kill, keepers[-1])
-        trusted = dict(zip(addresses, ray.get([x.ca.remote() for x in keepers]), strict=True))
+        trusted = dict(zip(addresses, _results([x.ca.remote() for x in keepers]), strict=True))
         cluster = connect_cluster({JOB: addresses}, token=token, ca=trusted)
         cluster.on_close.push(stopping.pop_all())
     return cluster
@@ -73,6 +75,13 @@ class _Keeper:
     def _end_with_server(self) -> None:
         os.waitpid(self._info.pid, 0)
         os._exit(1)
+
+
+def _results(references: list[Any]) -> list[str]:
+    try:
+        return list(ray.get(references, timeout=deadline.left()))
+    except ray.exceptions.GetTimeoutError:
+        raise DeadlineExceeded("the time ran out while Ray was starting the servers") from None
 
 
 def _free_address() -> str:

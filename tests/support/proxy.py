@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, whose connections a test can cut."""
+"""A TCP relay on loopback, whose connections a test can cut or stall."""
 
 import contextlib
 import socket
@@ -6,11 +6,17 @@ import threading
 
 
 class Proxy:
-    def __init__(self, address):
+    def __init__(self, address, *, is_narrow=False):
+        """Little fits in a narrow one's connections, where loopback would hold megabytes."""
         host, _, port = address.rpartition(":")
         self._target = host, int(port)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        if is_narrow:
+            self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1000)
         self._pairs = set()
+        self._flows = threading.Event()
+        self._flows.set()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_open = True
         self.swallows = set()  # Of "up" and "down": bytes that go that way vanish.
@@ -36,6 +42,15 @@ class Proxy:
                     each.shutdown(socket.SHUT_RDWR)
         self.swallows.clear()
 
+    @contextlib.contextmanager
+    def stalled(self):
+        """Nothing is read meanwhile, so what is sent piles up in its sender."""
+        self._flows.clear()
+        try:
+            yield
+        finally:
+            self._flows.set()
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -59,6 +74,7 @@ class Proxy:
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self._flows.wait()
                 if (left := self.bytes_until_cut) is not None:
                     self.bytes_until_cut = left - len(data) if left > len(data) else None
                     if left <= len(data):

@@ -38,7 +38,7 @@ class Array(Handle, Habits):
         """
         return self._tenancy.session.drive(self._await_spec(timeout))
 
-    async def _await_spec(self, timeout: float | None) -> Spec:
+    async def _await_spec(self, timeout: float | None = None) -> Spec:
         if self._known is UNKNOWN:
             promise = self._tenancy.queue.sync(self._live_handle())
             self._known = Spec.from_proto(
@@ -86,27 +86,22 @@ class Array(Handle, Habits):
         return np.asarray(session.drive(self._download()), dtype)
 
     async def _download(
-        self,
-        out: NDArray[Any] | None = None,
-        timeout: float | None = None,
-        progress: Progress | None = None,
+        self, out: NDArray[Any] | None = None, progress: Progress | None = None
     ) -> NDArray[Any]:
         tenancy, handle = self._tenancy, self._live_handle()
         may_guess = self._known is UNKNOWN and out is None and progress is None
-        if may_guess and (small := await downloads.if_small(tenancy, handle, timeout)) is not None:
+        if may_guess and (small := await downloads.if_small(tenancy, handle)) is not None:
             self._known = Spec(small.shape, small.dtype)
             return small
-        spec = await self._await_spec(timeout) if self._known is UNKNOWN else self._known
+        spec = await self._await_spec() if self._known is UNKNOWN else self._known
         try:
-            return await downloads.download(
-                tenancy, self._live_handle(), spec, out, timeout, progress
-            )
+            return await downloads.download(tenancy, self._live_handle(), spec, out, progress)
         finally:
             del self  # A cancelled call's traceback can outlive it by long.
 
     async def _chunks(self) -> Chunks:
         """It keeps this array until the last of them."""
-        async for chunk in downloads.chunks_from(self._tenancy, self._live_handle(), None):
+        async for chunk in downloads.chunks_from(self._tenancy, self._live_handle()):
             yield chunk
 
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:

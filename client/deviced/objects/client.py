@@ -26,6 +26,7 @@ from deviced.objects.records import (
 from deviced.objects.timeline import as_trace
 from deviced.objects.tokens import Tokens
 from deviced.objects.watch import DeviceWatch
+from deviced.session import deadline
 from deviced.session.blocking_transport import BlockingTransport, run_to_end
 from deviced.session.connection import RECONNECT_SECONDS, Connection
 from deviced.session.session import Session
@@ -134,12 +135,18 @@ class Client(Healing[Mode], Scoped[Mode]):
         response = await self._connection.call(self._stubs.devices.GetDeviceState, request)
         return state_record(response.state)
 
-    def watch_devices(self, pattern: DeviceLike = "") -> DeviceWatch[Mode]:
-        """Gives each matching device, and again whenever its `fault` or `incarnation` changes."""
+    def watch_devices(
+        self, pattern: DeviceLike = "", *, timeout: float | None = None
+    ) -> DeviceWatch[Mode]:
+        """Gives each matching device, and again whenever its `fault` or `incarnation` changes.
+
+        `timeout` bounds the whole watch.
+        """
         session = self._session
-        if session.transport.blocks:
-            session = session.drive(self._connection.live())
-        return DeviceWatch(session, name_of(pattern))
+        with deadline.timeout(timeout):
+            if session.transport.blocks:
+                session = session.drive(self._connection.live())
+            return DeviceWatch(session, name_of(pattern))
 
     @waits
     async def diagnose(self) -> list[Finding]:
@@ -251,7 +258,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         """Records what streams run. Written out as JSON, the result opens in Perfetto."""
         request, responses = server_pb2.RecordTimelineRequest(seconds=seconds), []
         session = await self._connection.live()
-        with session.responses(self._stubs.server.RecordTimeline, request, None) as read:
+        with session.responses(self._stubs.server.RecordTimeline, request) as read:
             while (response := await read()) is not None:
                 responses.append(response)
         return as_trace(responses)

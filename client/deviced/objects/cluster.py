@@ -210,7 +210,7 @@ class _Member:
         try:
             yield
         except DeadlineExceeded:
-            if deadline.left() == 0:  # The caller's own.
+            if deadline.has_passed():  # The caller's own.
                 raise
             message = f"{self.task} at {self.address} did not answer within {self._seconds:g} s"
             raise Unavailable(message, task=self.task) from None

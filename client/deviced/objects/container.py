@@ -12,7 +12,7 @@ from deviced.common import limits
 from deviced.common.descriptors import Descriptor, descriptor_from_proto
 from deviced.common.errors import (
     AlreadyExists,
-    DeadlineExceeded,
+    Error,
     FailedPrecondition,
     InvalidArgument,
 )
@@ -91,26 +91,31 @@ class Container(Healing[Mode]):
 
         However many clients race, one loads while the others wait. If it fails or dies, the next
         takes over. On the asyncio client, `load` may be a coroutine function.
+
+        `timeout` bounds the wait for another's load, and then that for storing this one's.
         """
-        with deadline.timeout(timeout):
-            tenancy = await self._executor._live()
-        slot = _new_slot(tenancy, name)
-        request = pb.GetOrCreateResourceRequest(
-            scope=tenancy.scope(), container=self.name, name=name, handle=slot._handle
-        )
-        method, queue = self._stub.GetOrCreateResource, tenancy.queue
-        while True:
-            with tenancy.session.responses(method, request, timeout, queue) as read:
-                if (response := await read()) and response.HasField("resource"):
-                    return self._fill(slot, response.resource)
+        with contextlib.ExitStack() as turn:  # The turn to load lasts as long as the call.
+            with deadline.timeout(timeout):
+                tenancy = await self._executor._live()
+                slot = _new_slot(tenancy, name)
+                request = pb.GetOrCreateResourceRequest(
+                    scope=tenancy.scope(), container=self.name, name=name, handle=slot._handle
+                )
+                call = tenancy.session.responses(
+                    self._stub.GetOrCreateResource, request, tenancy.queue
+                )
+                read = turn.enter_context(call)
+                response = await read()
+            while response is not None and not response.HasField("resource"):
                 value = load()
                 value = await value if inspect.isawaitable(value) else value
-                with contextlib.suppress(AlreadyExists):  # A plain `put` came first, and wins.
-                    await self._put({name: value}, replace=False)
-                with contextlib.suppress(DeadlineExceeded):  # The load outlasted it: ask anew.
-                    if (response := await read()) and response.HasField("resource"):
-                        return self._fill(slot, response.resource)
-            request.handle = (slot := _new_slot(tenancy, name))._handle
+                with deadline.timeout(timeout):
+                    with contextlib.suppress(AlreadyExists):  # A plain `put` came first, and wins.
+                        await self._put({name: value}, replace=False)
+                    response = await read()
+        if response is None:
+            raise Error(f"the server ended the call without giving {name!r}")
+        return self._fill(slot, response.resource)
 
     @waits
     async def view(self, name: str) -> NDArray[Any]:

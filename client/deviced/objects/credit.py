@@ -37,7 +37,7 @@ class Credit:
         if len(receipts) == 2 and (older := receipts[0]).answer is None:
             await session.wait(older)
         while (room := session.outbox.room) is not None:
-            if deadline.left() == 0:
+            if deadline.has_passed():
                 raise deadline.passed(0)
             await session.transport.wait(room, _ROOM_SECONDS)
         self._queue.check_alive()

@@ -20,42 +20,37 @@ _MAX_RESERVED_BYTES = 8 * limits.MIB
 
 
 async def download(
-    tenancy: "Tenancy",
-    array: int,
-    spec: Spec,
-    out: NDArray[Any] | None = None,
-    timeout: float | None = None,
-    progress: Progress | None = None,
+    tenancy: "Tenancy", array: int, spec: Spec, out: NDArray[Any] | None, progress: Progress | None
 ) -> NDArray[Any]:
     if out is not None:
         _check_out(out, spec)
     is_crowded = spec.nbytes * tenancy.session.outbox.unanswered > _MAX_RESERVED_BYTES
     if spec.nbytes < MIN_REGION_BYTES and not is_crowded:
-        return await _read_inline(tenancy, array, spec, out, timeout, progress)
+        return await _read_inline(tenancy, array, spec, out, progress)
     regions, fits_an_answer = tenancy.regions, spec.nbytes <= limits.MAX_READ_BYTES
     with tenancy.queue.holding(array):
         if is_crowded and (regions or fits_an_answer):
             # A Read reserves room for its bytes until the array is done, even if its caller leaves.
-            await tenancy.session.answer(tenancy.queue.sync(array), timeout)
+            await tenancy.session.answer(tenancy.queue.sync(array))
         if regions and (region := regions.take(spec.nbytes, for_download=True)):
             # If this wait is cut short, the region is dropped: the executor may yet write to it.
             reading = tenancy.queue.read(array, region=region.handle)
-            await tenancy.session.answer(reading, timeout)
+            await tenancy.session.answer(reading)
             return _reported(_take_out(regions, region, spec, out), progress)
         if fits_an_answer:
-            return await _read_inline(tenancy, array, spec, out, timeout, progress)
+            return await _read_inline(tenancy, array, spec, out, progress)
         is_direct = out is not None and out.flags.c_contiguous and out.dtype == spec.dtype
         result = out if out is not None and is_direct else np.empty(spec.shape, spec.dtype)
-        await _receive_chunks(tenancy, array, np.asarray(result), timeout, progress)
+        await _receive_chunks(tenancy, array, np.asarray(result), progress)
         return result if out is None or is_direct else _deliver(result, out)
 
 
-async def if_small(tenancy: "Tenancy", array: int, timeout: float | None) -> NDArray[Any] | None:
+async def if_small(tenancy: "Tenancy", array: int) -> NDArray[Any] | None:
     """Fetches an array of unknown spec in one round trip, unless it proves too large for that."""
     if tenancy.session.outbox.unanswered * limits.MAX_READ_BYTES > _MAX_RESERVED_BYTES:
         return None
     try:
-        answer = await tenancy.session.answer(tenancy.queue.read(array), timeout)
+        answer = await tenancy.session.answer(tenancy.queue.read(array))
     except InvalidArgument as error:
         if error.reason != "OVER_LIMIT":
             raise
@@ -65,15 +60,10 @@ async def if_small(tenancy: "Tenancy", array: int, timeout: float | None) -> NDA
 
 
 async def _read_inline(
-    tenancy: "Tenancy",
-    array: int,
-    spec: Spec,
-    out: NDArray[Any] | None,
-    timeout: float | None,
-    progress: Progress | None,
+    tenancy: "Tenancy", array: int, spec: Spec, out: NDArray[Any] | None, progress: Progress | None
 ) -> NDArray[Any]:
     shape, dtype, nbytes = spec
-    answer = await tenancy.session.answer(tenancy.queue.read(array, nbytes or 1), timeout)
+    answer = await tenancy.session.answer(tenancy.queue.read(array, nbytes or 1))
     return _reported(_deliver(np.ndarray(shape, dtype, answer.data), out), progress)
 
 
@@ -101,13 +91,11 @@ def _deliver(received: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
     return out
 
 
-async def chunks_from(tenancy: "Tenancy", array: int, timeout: float | None) -> Chunks:
+async def chunks_from(tenancy: "Tenancy", array: int) -> Chunks:
     session = tenancy.session
     request = array_pb2.DownloadRequest(scope=tenancy.scope(), array=array)
     await session.until_attached(tenancy.queue)
-    with session.responses(
-        session.transport.bulk.download, request, timeout, tenancy.queue
-    ) as read:
+    with session.responses(session.transport.bulk.download, request, tenancy.queue) as read:
         while (encoded := await read()) is not None:
             yield (
                 chunks.DOWNLOAD.unwrap(encoded)
@@ -116,14 +104,10 @@ async def chunks_from(tenancy: "Tenancy", array: int, timeout: float | None) -> 
 
 
 async def _receive_chunks(
-    tenancy: "Tenancy",
-    array: int,
-    into: NDArray[Any],
-    timeout: float | None,
-    progress: Progress | None,
+    tenancy: "Tenancy", array: int, into: NDArray[Any], progress: Progress | None
 ) -> None:
     unfilled = shared_memory.bytes_of(into).data
-    async with contextlib.aclosing(chunks_from(tenancy, array, timeout)) as source:
+    async with contextlib.aclosing(chunks_from(tenancy, array)) as source:
         async for data in source:
             unfilled[: len(data)] = data
             unfilled = unfilled[len(data) :]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from deviced.objects.handle import Handle, check_type
 from deviced.objects.mode import Mode, Remote, waits
+from deviced.session import deadline
 from deviced.v1 import event_pb2
 
 if TYPE_CHECKING:
@@ -31,11 +32,12 @@ class Event(Handle, Remote[Mode]):
         """Waits for both events, and returns the seconds between them on the device."""
         check_type(start, Event, "elapsed_since")
         start._handle_on(self._tenancy)
-        return (await self._completed_ns(timeout) - await start._completed_ns(timeout)) / 1e9
+        with deadline.timeout(timeout):
+            return (await self._completed_ns() - await start._completed_ns()) / 1e9
 
     def __repr__(self) -> str:
         return f"<Event {self._handle} on {self._tenancy.device.local_name}>"
 
-    async def _completed_ns(self, timeout: float | None) -> int:
+    async def _completed_ns(self, timeout: float | None = None) -> int:
         promise = self._tenancy.queue.sync(self._live_handle())
         return (await self._session.answer(promise, timeout)).completed_ns

@@ -23,6 +23,7 @@ from deviced.objects.mode import Async, Blocking, Mode, Opening, Scoped, waits
 from deviced.objects.primitive import Primitive
 from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
+from deviced.session import deadline
 from deviced.v1 import error_pb2, stream_pb2
 from deviced.v1.queue_pb2 import Cancel, Command, Copy, NewStream, Upload
 
@@ -253,7 +254,10 @@ class Stream(Handle, Scoped[Mode]):
         check_type(array, Array, "download")
         array._handle_on(self._tenancy)
         try:
-            return await array._download(out, timeout, progress)
+            if timeout is None:
+                return await array._download(out, progress)
+            with deadline.timeout(timeout):
+                return await array._download(out, progress)
         finally:
             del array  # A cancelled call's traceback can outlive it by long.
 
@@ -313,22 +317,29 @@ class Stream(Handle, Scoped[Mode]):
         sub_stream._forget()
 
     @overload
-    def sub_stream(self: "Stream[Blocking]") -> "Stream[Blocking]": ...
+    def sub_stream(
+        self: "Stream[Blocking]", *, timeout: float | None = None
+    ) -> "Stream[Blocking]": ...
     @overload
-    def sub_stream(self: "Stream[Async]") -> "Opening[Stream[Async]]": ...
-    def sub_stream(self) -> Any:
+    def sub_stream(
+        self: "Stream[Async]", *, timeout: float | None = None
+    ) -> "Opening[Stream[Async]]": ...
+    def sub_stream(self, *, timeout: float | None = None) -> Any:
         """Borrows a sub-stream for a `with` or `async with` block."""
         if self._session.transport.blocks:
-            return self._session.drive(self._borrow())
-        return Opening(self._borrow)
+            return self._session.drive(self._borrow(timeout))
+        return Opening(lambda: self._borrow(timeout))
 
-    async def _borrow(self) -> "Stream[Mode]":
+    async def _borrow(self, timeout: float | None = None) -> "Stream[Mode]":
         lender = self._live_handle()
         loan = Stream(self._tenancy, self._parent, "", self._priority, self)
         request = stream_pb2.CreateSubStreamRequest(
             scope=self._tenancy.scope(after_frees=True), stream=lender, sub_stream=loan._handle
         )
-        response = await self._tenancy.call(self._session.stubs.streams.CreateSubStream, request)
+        with deadline.timeout(timeout):
+            response = await self._tenancy.call(
+                self._session.stubs.streams.CreateSubStream, request
+            )
         loan._id, loan._name = response.sub_stream.id, response.sub_stream.name
         self._loans.add(loan)
         return loan

@@ -12,10 +12,12 @@ import grpc
 
 from deviced.common.errors import Cancelled, Error
 from deviced.common.lane import frame
+from deviced.session import deadline
 from deviced.session.endpoint import Channel
 from deviced.session.lane import deliver
 from deviced.session.outbox import FREE_DELAY_SECONDS, Outbox
 from deviced.session.promise import Promise
+from deviced.session.threads import abandonable
 from deviced.session.transport import RESUME_PAUSE_SECONDS, Responses, Transport
 
 T = TypeVar("T")
@@ -62,17 +64,15 @@ class AsyncioTransport(Transport):
 
         self._on_loop(lambda: self._spawn(quietly()))
 
-    async def call(self, method: Callable[..., Any], request: Any, **options: Any) -> Any:
-        return await self._explained(method(request, metadata=self.metadata, **options))
+    async def call(self, method: Callable[..., Any], request: Any) -> Any:
+        return await self._in_time(method(request, metadata=self.metadata))
 
     @contextlib.contextmanager
-    def responses(
-        self, method: Any, request: Any, timeout: float | None
-    ) -> Iterator[Responses[Any]]:
-        call = method(request, metadata=self.metadata, timeout=timeout)
+    def responses(self, method: Any, request: Any) -> Iterator[Responses[Any]]:
+        call = method(request, metadata=self.metadata)
 
         async def read() -> Any:
-            response = await self._explained(call.read())
+            response = await self._in_time(call.read())
             return None if response is grpc.aio.EOF else response
 
         try:
@@ -104,7 +104,7 @@ class AsyncioTransport(Transport):
 
     @staticmethod
     async def offload(blocking_call: Callable[[], T]) -> T:
-        return await asyncio.to_thread(blocking_call)
+        return await asyncio.wrap_future(abandonable(blocking_call))
 
     async def attach(self, lease_id: str, lane: socket.socket | None) -> None:
         if lane is not None:
@@ -137,6 +137,15 @@ class AsyncioTransport(Transport):
         self._stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await super().close()
+
+    async def _in_time(self, outcome: Awaitable[T]) -> T:
+        if (seconds := deadline.left()) is None:
+            return await self._explained(outcome)
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._explained(outcome)
+        except TimeoutError:
+            raise deadline.passed(seconds) from None
 
     async def _explained(self, outcome: Awaitable[T]) -> T:
         try:

@@ -1,30 +1,29 @@
 """Waits by blocking the calling thread, over gRPC's blocking API."""
 
 import contextlib
-import contextvars
 import itertools
 import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal, TypeVar
 
 import grpc
 
-from deviced.common.errors import Cancelled, DeadlineExceeded
+from deviced.common.errors import Cancelled
 from deviced.common.lane import frame
+from deviced.session import deadline
 from deviced.session.endpoint import Channel
 from deviced.session.lane_reader import LaneReader
 from deviced.session.outbox import FREE_DELAY_SECONDS
 from deviced.session.promise import Promise
+from deviced.session.threads import abandonable
 from deviced.session.transport import RESUME_PAUSE_SECONDS, Responses, Transport
 from deviced.v1.queue_pb2 import AttachRequest
 
 T = TypeVar("T")
-_MOST_AT_ONCE = 64
 _Signals = SimpleQueue[Literal["send", "flush later", "hang up"]]
 
 
@@ -52,9 +51,7 @@ class BlockingTransport(Transport):
 
     @staticmethod
     async def gather(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        threads = ThreadPoolExecutor(_MOST_AT_ONCE, "deviced")
-        started = [threads.submit(contextvars.copy_context().run, run_to_end, x) for x in jobs]
-        threads.shutdown(wait=False)  # Ctrl-C need not wait for them.
+        started = [abandonable(partial(run_to_end, each)) for each in jobs]
         return [each.result() for each in started]
 
     @staticmethod
@@ -66,36 +63,27 @@ class BlockingTransport(Transport):
     def start(self, steps: Coroutine[Any, Any, None]) -> None:
         self.drive(steps)
 
-    async def call(self, method: Callable[..., T], request: Any, **options: Any) -> T:
-        try:
-            if (seconds := options.get("timeout")) is None or not self.resume_seconds:
-                return method(request, metadata=self.metadata, **options)
-            # gRPC overruns a deadline while earlier bytes are stuck in a TCP connection.
-            pending = method.future(request, metadata=self.metadata, **options)  # type: ignore[attr-defined]
+    async def call(self, method: Callable[..., T], request: Any) -> T:
+        with self._explaining(seconds := deadline.left()):
+            if seconds is None:
+                return method(request, metadata=self.metadata)
+            pending = method.future(request, metadata=self.metadata)  # type: ignore[attr-defined]
             try:
                 return pending.result(seconds)  # type: ignore[no-any-return]
             finally:
                 pending.cancel()
-        except grpc.FutureTimeoutError:
-            raise DeadlineExceeded("the server did not answer in time") from None
-        except grpc.RpcError as failure:
-            raise self.endpoint.explain(failure) from None
-        except ValueError:
-            if not self._is_hung_up:
-                raise
-            raise Cancelled("the client was closed during this call") from None
 
     @contextlib.contextmanager
     def responses(
-        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any, timeout: float | None
+        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any
     ) -> Iterator[Responses[T]]:
-        call = method(request, metadata=self.metadata, timeout=timeout)
+        with self._explaining(None):
+            call = method(request, metadata=self.metadata)
+        receive: Callable[[], T | None] = partial(next, call, None)
 
         async def read() -> T | None:
-            try:
-                return next(call, None)
-            except grpc.RpcError as failure:
-                raise self.endpoint.explain(failure) from None
+            with self._explaining(seconds := deadline.left()):
+                return receive() if seconds is None else abandonable(receive).result(seconds)
 
         try:
             yield read
@@ -154,6 +142,19 @@ class BlockingTransport(Transport):
     async def close(self) -> None:
         self.hang_up()
         await super().close()
+
+    @contextlib.contextmanager
+    def _explaining(self, seconds: float | None) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.FutureTimeoutError, TimeoutError):
+            raise deadline.passed(seconds) from None
+        except grpc.RpcError as failure:
+            raise self.endpoint.explain(failure) from None
+        except ValueError:
+            if not self._is_hung_up:
+                raise
+            raise Cancelled("the client was closed during this call") from None
 
     def _send_on_lane(self, lane: socket.socket) -> None:
         with lane:

@@ -25,7 +25,6 @@ T = TypeVar("T")
 RECONNECT_SECONDS = 30.0
 
 _RETRY_SECONDS = 0.05
-_PIN_SECONDS = 20
 
 
 class Connection:
@@ -62,13 +61,8 @@ class Connection:
         wanted = CreateLeaseRequest(name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0)
         give_up = time.monotonic() + wait
         if endpoint.is_pinned:
-            endpoint = await _persist(
-                kind,
-                lambda: kind.offload(
-                    partial(endpoint.with_certificate, deadline.left(_PIN_SECONDS))
-                ),
-                give_up,
-            )
+            fetch = partial(kind.offload, endpoint.with_certificate)
+            endpoint = await _persist(kind, fetch, give_up)
         self = cls(kind, Channel(endpoint, kind.api), wanted, reconnect_timeout)
         try:
             self.session = await self._new_session(give_up)
@@ -151,6 +145,6 @@ async def _persist(kind: type[Transport], attempt: Callable[[], Awaitable[T]], g
 
 
 async def _pause(kind: type[Transport]) -> None:
-    if deadline.left() == 0:
+    if deadline.has_passed():
         raise DeadlineExceeded("the time ran out while waiting for the server to be there")
     await kind.sleep(_RETRY_SECONDS)

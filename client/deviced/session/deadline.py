@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from deviced.common.errors import DeadlineExceeded, InvalidArgument
 
 _FOREVER_SECONDS = 1e8  # gRPC and locks both overflow on a much longer timeout.
+_TIMER_SLACK_SECONDS = 0.005  # uvloop counts whole milliseconds, so its timers can be early.
 
 _deadline: ContextVar[float] = ContextVar("deviced deadline", default=math.inf)
 
@@ -35,6 +36,15 @@ def left(seconds: float | None = None) -> float | None:
         raise InvalidArgument("a timeout is a number of seconds, and not NaN", "BAD_TIMEOUT")
     least = min(deadline - time.monotonic(), math.inf if seconds is None else seconds)
     return None if least > _FOREVER_SECONDS else max(least, 0)
+
+
+def moment() -> float:
+    """Returns the deadline on the monotonic clock, or infinity."""
+    return _deadline.get()
+
+
+def has_passed() -> bool:
+    return _deadline.get() - time.monotonic() < _TIMER_SLACK_SECONDS
 
 
 def passed(seconds: float | None) -> DeadlineExceeded:

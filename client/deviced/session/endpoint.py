@@ -1,10 +1,11 @@
 """Where a server is, and how to be let in."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -20,9 +21,10 @@ from deviced.common.address import (
     default_address,
     parse_address,
 )
-from deviced.common.errors import Error, InvalidArgument, Unavailable
+from deviced.common.errors import DeadlineExceeded, Error, InvalidArgument, Unavailable
 from deviced.common.status import from_status
 from deviced.session import deadline
+from deviced.session.threads import abandonable
 from deviced.v1 import (
     array_pb2,
     container_pb2_grpc,
@@ -39,6 +41,7 @@ from deviced.v1 import (
     stream_pb2_grpc,
 )
 
+_CONNECT_SECONDS = 20
 _CLOSE_SECONDS = 5
 _TRUST = re.compile(f"{pinning.PREFIX}.*|{pinning.PLAINTEXT}", re.IGNORECASE)
 _OPTIONS = (
@@ -91,13 +94,22 @@ class Endpoint:
     def is_pinned(self) -> bool:
         return self.trust.startswith(pinning.PREFIX) and isinstance(self.address, TcpAddress)
 
-    def with_certificate(self, seconds: float | None) -> Self:
+    def with_certificate(self) -> Self:
         """It blocks."""
         assert isinstance(self.address, TcpAddress)
+        with self.reaching():
+            certificate = pinning.fetch(self.address, self.trust, deadline.left())
+        return dataclasses.replace(self, ca=certificate)
+
+    @contextlib.contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Bounds a first contact. Silence is `Unavailable`, unless the caller's time ran out."""
         try:
-            return dataclasses.replace(self, ca=pinning.fetch(self.address, self.trust, seconds))
-        except OSError as cause:
-            raise self.unreachable(str(cause)) from None
+            with deadline.timeout(_CONNECT_SECONDS):
+                yield
+        except OSError as cause:  # DeadlineExceeded is one.
+            error = self.unreachable(str(cause))
+            raise (DeadlineExceeded(str(error)) if deadline.has_passed() else error) from None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...] | None:
@@ -153,8 +165,8 @@ class Channel:
         if isinstance(self._channel, grpc.aio.Channel):
             await self._channel.close()
         else:  # It waits for bytes that are stuck on their way to a stopped server.
-            (closing := threading.Thread(target=self._channel.close, daemon=True)).start()
-            closing.join(deadline.left(_CLOSE_SECONDS))
+            with contextlib.suppress(TimeoutError):
+                abandonable(self._channel.close).result(deadline.left(_CLOSE_SECONDS))
 
 
 class BulkStubs:

@@ -35,7 +35,9 @@ class Lane:
     def ticket(self) -> str:
         """Returns a token for this Unix user, or none where the socket is out of reach."""
         try:
-            with self._open(LaneRequest(ticket=True), _CONNECT_SECONDS) as connection:
+            with self._open(
+                LaneRequest(ticket=True), deadline.left(_CONNECT_SECONDS)
+            ) as connection:
                 (size,) = SIZE.unpack(_read(connection, SIZE.size))
                 return LaneResponse.FromString(_read(connection, size)).ticket
         except OSError:
@@ -59,7 +61,7 @@ class Lane:
                     if not memfds:
                         raise ResourceExhausted(_OUT_OF_FILES)
                     yield response, memfds[0]
-        except TimeoutError:
+        except (TimeoutError, BlockingIOError):  # The second, with a timeout of 0.
             raise deadline.passed(timeout) from None
         except OSError as cause:
             if cause.errno == errno.EMFILE:

@@ -13,13 +13,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from deviced.common.address import UnixAddress
-from deviced.common.errors import (
-    DeadlineExceeded,
-    Error,
-    FailedPrecondition,
-    LeaseExpired,
-    Unavailable,
-)
+from deviced.common.errors import Error, FailedPrecondition, LeaseExpired, Unavailable
 from deviced.session import deadline
 from deviced.session.lane import Lane
 from deviced.session.promise import Promise
@@ -30,7 +24,6 @@ from deviced.v1.queue_pb2 import Answer
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 20
 _CLOSE_SECONDS = 5
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -54,29 +47,28 @@ class Session:
 
     @classmethod
     async def open(cls, transport: Transport, wanted: lease_pb2.CreateLeaseRequest) -> Self:
+        try:
+            with transport.endpoint.reaching():
+                return await cls._open(transport, wanted)
+        except BaseException:
+            await transport.close()
+            raise
+
+    @classmethod
+    async def _open(cls, transport: Transport, wanted: lease_pb2.CreateLeaseRequest) -> Self:
         address, leases = transport.endpoint.address, transport.stubs.leases
         lane = Lane(address.lane_path) if isinstance(address, UnixAddress) else None
-        seconds = deadline.left(_CONNECT_SECONDS)
-        try:
-            lease = await transport.call(leases.CreateLease, wanted, timeout=seconds)
-            if lease.offers_ticket and lane and (ticket := await transport.offload(lane.ticket)):
-                closing = lease_pb2.CloseLeaseRequest(lease_id=lease.lease_id)
-                await transport.call(leases.CloseLease, closing, timeout=seconds)
-                transport.metadata = (("authorization", f"Bearer {ticket}"),)
-                lease = await transport.call(leases.CreateLease, wanted, timeout=seconds)
-            session = cls(transport, lease)
-            if lane is None:
-                transport.resume_seconds, transport.outbox.sent = lease.timeout_seconds, deque()
-            await session._attach(lane if lease.has_lane else None)
-            await session.answer(transport.outbox.attached, seconds)
-        except BaseException as failure:
-            await transport.close()
-            if isinstance(failure, DeadlineExceeded):
-                unreachable = transport.endpoint.unreachable(str(failure))
-                raise (
-                    DeadlineExceeded(str(unreachable)) if deadline.left() == 0 else unreachable
-                ) from None
-            raise
+        lease = await transport.call(leases.CreateLease, wanted)
+        if lease.offers_ticket and lane and (ticket := await transport.offload(lane.ticket)):
+            closing = lease_pb2.CloseLeaseRequest(lease_id=lease.lease_id)
+            await transport.call(leases.CloseLease, closing)
+            transport.metadata = (("authorization", f"Bearer {ticket}"),)
+            lease = await transport.call(leases.CreateLease, wanted)
+        session = cls(transport, lease)
+        if lane is None:
+            transport.resume_seconds, transport.outbox.sent = lease.timeout_seconds, deque()
+        await session._attach(lane if lease.has_lane else None)
+        await session.answer(transport.outbox.attached)
         return session
 
     @property
@@ -92,9 +84,7 @@ class Session:
         """`on` is the queue of the executor whose state the call needs, if it needs any."""
         await self.until_attached(on)
         try:
-            return await self.transport.call(method, request, timeout=(seconds := deadline.left()))
-        except DeadlineExceeded:
-            raise deadline.passed(seconds) from None
+            return await self.transport.call(method, request)
         except Error as error:
             raise self._explain(error, on) from None
 
@@ -108,17 +98,14 @@ class Session:
         self,
         method: "grpc.UnaryStreamMultiCallable[Any, T]",
         request: Any,
-        timeout: float | None,
         on: Queue | None = None,
     ) -> Iterator[Responses[T]]:
         self.check_usable(on)
-        with self.transport.responses(method, request, timeout := deadline.left(timeout)) as read:
+        with self.transport.responses(method, request) as read:
 
             async def read_explained() -> T | None:
                 try:
                     return await read()
-                except DeadlineExceeded:
-                    raise deadline.passed(timeout) from None
                 except Error as error:
                     raise self._explain(error, on) from None
 
@@ -159,11 +146,10 @@ class Session:
             return False
         self._refuse(FailedPrecondition("the client has been closed", "CLOSED"))
         try:
-            with contextlib.suppress(Error):  # Then the lease has ended already, or soon will.
+            # If it fails, the lease has ended already, or soon will.
+            with contextlib.suppress(Error), deadline.timeout(_CLOSE_SECONDS):
                 request = lease_pb2.CloseLeaseRequest(lease_id=self.lease_id)
-                await self.transport.call(
-                    self.stubs.leases.CloseLease, request, timeout=deadline.left(_CLOSE_SECONDS)
-                )
+                await self.transport.call(self.stubs.leases.CloseLease, request)
         finally:
             await self.transport.close()
         return True

@@ -2,6 +2,9 @@
 
 Everything above this seam is written once, as coroutines. Under the blocking transport they never
 suspend, so they need no event loop, and work inside somebody else's.
+
+Each transport keeps the `deadline` by its own clock. gRPC does not: a call that is behind bytes
+which are stuck in the connection ends only once they have left.
 """
 
 import abc
@@ -77,14 +80,17 @@ class Transport(abc.ABC):
         """Runs steps that belong to a queueing call, in the background if it must not block."""
 
     @abc.abstractmethod
-    async def call(self, method: Callable[..., T], request: Any, **options: Any) -> T:
+    async def call(self, method: Callable[..., T], request: Any) -> T:
         """Makes a call that has one response."""
 
     @abc.abstractmethod
     def responses(
-        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any, timeout: float | None
+        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: Any
     ) -> AbstractContextManager[Responses[T]]:
-        """Makes a call that streams its responses, and cancels it when the block ends."""
+        """Makes a call that streams its responses, and cancels it when the block ends.
+
+        Each read keeps the deadline of its own moment. None may follow one that has raised.
+        """
 
     @abc.abstractmethod
     async def wait(self, promise: Promise, timeout: float | None) -> None:
