@@ -9,7 +9,6 @@ Queueing is not awaited and never blocks. A loop that queues without end should 
 stream.drain()`, as it would with an asyncio.StreamWriter.
 """
 
-import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from deviced.objects import (
@@ -22,9 +21,9 @@ from deviced.objects import (
     primitive_cache,
     stream,
 )
-from deviced.objects.mode import Async, Opening
+from deviced.objects.mode import Async, Opening, spread
 from deviced.session.asyncio_transport import AsyncioTransport
-from deviced.session.connection import RECONNECT_SECONDS, Connection
+from deviced.session.connection import Connection, Options
 
 __all__ = [
     "Client",
@@ -61,21 +60,12 @@ else:  # Plain classes, so that isinstance works.
     )
 
 
-def connect(
-    address: str | None = None,
-    *,
-    token: str | None = None,
-    ca: str | os.PathLike[str] | bytes | None = None,
-    name: str | None = None,
-    wait: float = 0,
-    lease_timeout: float | None = None,
-    reconnect_timeout: float = RECONNECT_SECONDS,
-) -> Opening[Client]:
+@spread(Options)
+def connect(options: Options) -> Opening[Client]:
     """Like `deviced.connect`. Await the result, or use it in `async with`."""
 
     async def open_client() -> Client:
-        options = address, token, ca, name, wait, lease_timeout, reconnect_timeout
-        return Client(await Connection.open(AsyncioTransport, *options))
+        return Client(await Connection.open(AsyncioTransport, options))
 
     return Opening(open_client)
 

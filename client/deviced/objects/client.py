@@ -1,6 +1,5 @@
 """A connection to one server."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ from deviced.common import limits
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import NotFound
 from deviced.objects.executor import Executor
-from deviced.objects.mode import Blocking, Healing, Mode, Scoped, waits
+from deviced.objects.mode import Blocking, Healing, Mode, Scoped, spread, waits
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import (
     ClientInfo,
@@ -28,23 +27,15 @@ from deviced.objects.tokens import Tokens
 from deviced.objects.watch import DeviceWatch
 from deviced.session import deadline
 from deviced.session.blocking_transport import BlockingTransport, run_to_end
-from deviced.session.connection import RECONNECT_SECONDS, Connection
+from deviced.session.connection import Connection, Options
 from deviced.session.session import Session
 from deviced.v1 import container_pb2, device_pb2, executor_pb2, identity_pb2, lease_pb2, server_pb2
 
 DeviceLike = str | DeviceName | Device
 
 
-def connect(
-    address: str | None = None,
-    *,
-    token: str | None = None,
-    ca: str | os.PathLike[str] | bytes | None = None,
-    name: str | None = None,
-    wait: float = 0,
-    lease_timeout: float | None = None,
-    reconnect_timeout: float = RECONNECT_SECONDS,
-) -> "Client[Blocking]":
+@spread(Options)
+def connect(options: Options) -> "Client[Blocking]":
     """Connects to a server.
 
     Args:
@@ -58,8 +49,7 @@ def connect(
             connection drops. Default: 60.
         reconnect_timeout: For how many seconds a call waits for a server that has gone.
     """
-    options = address, token, ca, name, wait, lease_timeout, reconnect_timeout
-    return Client(run_to_end(Connection.open(BlockingTransport, *options)))
+    return Client(run_to_end(Connection.open(BlockingTransport, options)))
 
 
 class Client(Healing[Mode], Scoped[Mode]):

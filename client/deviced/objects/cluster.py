@@ -20,7 +20,7 @@ from deviced.objects.mode import Blocking, Mode, Scoped, waits
 from deviced.objects.records import Device
 from deviced.session import deadline
 from deviced.session.blocking_transport import BlockingTransport
-from deviced.session.connection import Connection
+from deviced.session.connection import Connection, Options
 from deviced.session.transport import Transport
 
 # For each job, its tasks' addresses: in order, or by number.
@@ -166,18 +166,17 @@ class _Member:
         self.task, self.address = task, address
         self.known: list[DeviceName] = []  # Its devices, when it last answered.
         self._kind, self._seconds = kind, seconds
-        self._options: dict[str, Any] = {
-            k: x.get(address) if isinstance(x, Mapping) else x for k, x in options.items()
+        own: dict[str, Any] = {
+            name: x.get(address) if isinstance(x, Mapping) else x for name, x in options.items()
         }
+        self._options = Options(address, **own)
         self._client: Client[Any] | None = None
         self._is_closed = False
 
     async def connected(self) -> Client[Any]:
         if self._client is None and not self._is_closed:
-            with deadline.timeout(self._seconds + self._options.get("wait", 0)):
-                connection = await Connection.open(
-                    self._kind, self.address, task=str(self.task), **self._options
-                )
+            with deadline.timeout(self._seconds + self._options.wait):
+                connection = await Connection.open(self._kind, self._options, str(self.task))
             if self._client is None and not self._is_closed:
                 self._client = Client(connection)
             else:  # Another thread or task came first.

@@ -15,6 +15,7 @@ from deviced.session.transport import Transport
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Blocking:
@@ -91,6 +92,21 @@ else:
             return self._transport.drive(method(self, *arguments, **keywords))
 
         return drive
+
+
+def spread(record: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
+    """Has a function of one record take that record's fields instead."""
+
+    def decorate(function: Callable[[T], R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+            return function(record(*arguments, **keywords))
+
+        returned = inspect.signature(function).return_annotation
+        call.__signature__ = inspect.signature(record).replace(return_annotation=returned)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
 
 
 class Scoped(Remote[Mode]):

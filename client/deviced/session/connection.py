@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -22,9 +22,21 @@ from deviced.v1.lease_pb2 import CreateLeaseRequest
 
 T = TypeVar("T")
 
-RECONNECT_SECONDS = 30.0
-
 _RETRY_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Options:
+    """The parameters of `deviced.connect`, which describes them."""
+
+    address: str | None = None
+    _: KW_ONLY
+    token: str | None = field(default=None, repr=False)
+    ca: str | os.PathLike[str] | bytes | None = None
+    name: str | None = None
+    wait: float = 0
+    lease_timeout: float | None = None
+    reconnect_timeout: float = 30.0
 
 
 class Connection:
@@ -43,27 +55,18 @@ class Connection:
         self._healing = threading.Lock()
 
     @classmethod
-    async def open(
-        cls,
-        kind: type[Transport],
-        address: str | None,
-        token: str | None = None,
-        ca: str | os.PathLike[str] | bytes | None = None,
-        name: str | None = None,
-        wait: float = 0,
-        lease_timeout: float | None = None,
-        reconnect_timeout: float = RECONNECT_SECONDS,
-        task: str = "",
-    ) -> Self:
-        endpoint = dataclasses.replace(Endpoint.resolve(address, token, ca), task=task)
-        name = Path(sys.argv[0]).name if name is None else name
+    async def open(cls, kind: type[Transport], options: Options, task: str = "") -> Self:
+        endpoint = Endpoint.resolve(options.address, options.token, options.ca, task)
+        name = Path(sys.argv[0]).name if options.name is None else options.name
         limits.check_name("a client's name", name)
-        wanted = CreateLeaseRequest(name=name, pid=os.getpid(), timeout_seconds=lease_timeout or 0)
-        give_up = time.monotonic() + wait
+        wanted = CreateLeaseRequest(
+            name=name, pid=os.getpid(), timeout_seconds=options.lease_timeout or 0
+        )
+        give_up = time.monotonic() + options.wait
         if endpoint.is_pinned:
             fetch = partial(kind.offload, endpoint.with_certificate)
             endpoint = await _persist(kind, fetch, give_up)
-        self = cls(kind, Channel(endpoint, kind.api), wanted, reconnect_timeout)
+        self = cls(kind, Channel(endpoint, kind.api), wanted, options.reconnect_timeout)
         try:
             self.session = await self._new_session(give_up)
         except BaseException:

@@ -66,7 +66,11 @@ class Endpoint:
 
     @classmethod
     def resolve(
-        cls, address: str | None, token: str | None, ca: str | os.PathLike[str] | bytes | None
+        cls,
+        address: str | None,
+        token: str | None,
+        ca: str | os.PathLike[str] | bytes | None,
+        task: str,
     ) -> Self:
         """Takes what is not given from DEVICED_ADDRESS, DEVICED_TOKEN and DEVICED_CA."""
         address = address or os.environ.get("DEVICED_ADDRESS")
@@ -88,7 +92,7 @@ class Endpoint:
                 raise InvalidArgument(
                     f"cannot read the CA certificate: {cause}", "BAD_CA"
                 ) from None
-        return cls(parse_address(address) if address else default_address(), token, ca, trust)
+        return cls(parse_address(address) if address else default_address(), token, ca, trust, task)
 
     @property
     def is_pinned(self) -> bool:
