@@ -47,6 +47,13 @@ def test_names_and_patterns_span_the_servers(cluster):
         cluster.get_or_create_executor("/task:7/cpu:0")
 
 
+def test_reprs_name_the_task(cluster):
+    executor = cluster.get_or_create_executor("/task:1/cpu:0")
+    stream = executor.create_stream()
+    for each in (executor, executor.container(), stream, stream.upload(1), stream.record()):
+        assert " on /job:worker/task:1/device:CPU:0" in repr(each)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (1_300_001,)])
 def test_arrays_are_copied_between_servers(cluster, shape):
     first, second = (
@@ -111,6 +118,8 @@ def test_a_wrong_spec_is_refused(spec):
     ):
         with pytest.raises(deviced.InvalidArgument):
             deviced.connect_cluster(wrong)
+    with pytest.raises(TypeError, match="tokens"):
+        deviced.connect_cluster(spec, tokens="secret")
     with (
         deviced.connect_cluster({"worker": spec["worker"][::-1]}) as cluster,
         pytest.raises(deviced.FailedPrecondition, match="start it with --job worker --task 0"),

@@ -68,7 +68,7 @@ class Array(Handle, Habits):
 
     def __repr__(self) -> str:
         state = "" if self._handle else ", freed"
-        return f"<Array {self._known} on {self._tenancy.device.local_name}{state}>"
+        return f"<Array {self._known} on {self._tenancy.place}{state}>"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("an Array's values are on its device; download it to use them here")

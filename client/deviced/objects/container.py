@@ -45,7 +45,7 @@ class Container(Healing[Mode]):
 
     def __repr__(self) -> str:
         name = repr(self.name) if self.name else "(default)"
-        return f"<Container {name} on {self._executor.device.local_name}>"
+        return f"<Container {name} on {self._executor._tenancy.place}>"
 
     @waits
     async def put(self, name: str, value: Storable) -> None:

@@ -36,7 +36,7 @@ class Event(Handle, Remote[Mode]):
             return (await self._completed_ns() - await start._completed_ns()) / 1e9
 
     def __repr__(self) -> str:
-        return f"<Event {self._handle} on {self._tenancy.device.local_name}>"
+        return f"<Event {self._handle} on {self._tenancy.place}>"
 
     async def _completed_ns(self, timeout: float | None = None) -> int:
         promise = self._tenancy.queue.sync(self._live_handle())

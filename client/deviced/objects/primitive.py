@@ -43,7 +43,7 @@ class Primitive(Handle):
         self._found_at: tuple[str, str] | None = None  # A container, and a name there.
 
     def __repr__(self) -> str:
-        return f"<Primitive {self.descriptor.title} on {self._tenancy.device.local_name}>"
+        return f"<Primitive {self.descriptor.title} on {self._tenancy.place}>"
 
     async def _get_or_create(self) -> Self:
         tenancy, descriptor = self._tenancy, self.descriptor

@@ -97,7 +97,7 @@ class Stream(Handle, Scoped[Mode]):
 
     def __repr__(self) -> str:
         state = "closed" if not self._handle else "ok" if self.ok() else "failed"
-        return f"<Stream {self._id} {self._name!r} on {self._tenancy.device.local_name}, {state}>"
+        return f"<Stream {self._id} {self._name!r} on {self._tenancy.place}, {state}>"
 
     # State
 

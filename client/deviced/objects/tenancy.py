@@ -20,6 +20,8 @@ class Tenancy:
         self.id = info.id
         self.info = info
         self.device = device_record(info.device)
+        task = session.transport.endpoint.task  # Only a cluster's servers have one.
+        self.place = f"{task}/device:{self.device.local_name}" if task else self.device.local_name
         self.session = session
         self.queue = session.outbox.queue(info.id)
         self.default_streams: weakref.WeakValueDictionary[int, Stream[Any]]  # By caller.
@@ -30,7 +32,7 @@ class Tenancy:
 
     def __repr__(self) -> str:
         kind = "Sandbox" if self.info.sandbox else "Executor"
-        return f"<{kind} {self.id} on {self.device.local_name}, pid {self.info.pid}>"
+        return f"<{kind} {self.id} on {self.place}, pid {self.info.pid}>"
 
     def is_ready(self) -> bool:
         return self.session.is_ready() and self.queue.failure is None
