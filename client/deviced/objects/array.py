@@ -10,7 +10,7 @@ from deviced.common.spec import UNKNOWN, Spec
 from deviced.habits.methods import Habits
 from deviced.objects import current, downloads
 from deviced.objects.handle import Handle
-from deviced.objects.uploads import Chunks, Progress
+from deviced.objects.uploads import Progress
 
 if TYPE_CHECKING:
     from deviced.objects.tenancy import Tenancy
@@ -98,11 +98,6 @@ class Array(Handle, Habits):
             return await downloads.download(tenancy, self._live_handle(), spec, out, progress)
         finally:
             del self  # A cancelled call's traceback can outlive it by long.
-
-    async def _chunks(self) -> Chunks:
-        """It keeps this array until the last of them."""
-        async for chunk in downloads.chunks_from(self._tenancy, self._live_handle()):
-            yield chunk
 
     def _run(self, name: str, operands: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
         # Arrays keep a default stream alive. If its executor did, the two would form a cycle, and

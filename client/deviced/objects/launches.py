@@ -1,23 +1,24 @@
-"""The arguments of a source kernel."""
+"""Turns a call of `stream.launch` into a command."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from deviced.common import kernel
+from deviced.common import kernel, limits
 from deviced.common.errors import InvalidArgument
-from deviced.common.kernel import Parameter, mismatch
+from deviced.common.kernel import Kernel, Parameter, mismatch
 from deviced.common.ops.op import describe_operand
 from deviced.common.spec import Spec
 from deviced.objects.array import Array
+from deviced.objects.primitive import Primitive
 from deviced.v1.queue_pb2 import Launch
 
 if TYPE_CHECKING:
-    from deviced.objects.tenancy import Tenancy
+    from deviced.objects.stream import Stream
 
 Sizes = int | Iterable[int]
 
@@ -36,13 +37,31 @@ class InOut:
     array: Array | ArrayLike
 
 
-class Packed(NamedTuple):
-    launch: Launch
-    results: list[Spec]
-    arrays: list[Array]  # Kept until the command that names them is queued.
+def launch(
+    stream: "Stream[Any]",
+    primitive: Primitive,
+    arguments: Sequence[Any],
+    grid: Sizes,
+    block: Sizes,
+    shared_bytes: int,
+    timeout: float,
+) -> Array | tuple[Array, ...]:
+    if not isinstance(primitive, Primitive) or not isinstance(primitive.descriptor, Kernel):
+        message = "launch takes what a sandbox's get_or_create_primitive(Kernel(...)) returns"
+        raise InvalidArgument(message, "BAD_TYPE")
+    tenancy = stream._tenancy
+    on, held = stream._live_handle(), primitive._handle_on(tenancy)
+    packed = _geometry(grid, block, shared_bytes, timeout, tenancy.device.description)
+    inputs: list[Array] = []  # Kept until the command that names them is queued.
+    specs = _add_arguments(packed, primitive.parameters, arguments, stream, inputs)
+    results = tuple(Array(tenancy, tenancy.session.new_handle(), spec) for spec in specs)
+    weight = limits.COMMAND_WEIGHT + packed.ByteSize()
+    stream._queue.run(on, held, (), (), [each._handle for each in results], weight, packed)
+    stream._credit.spend(weight)
+    return results[0] if len(results) == 1 else results
 
 
-def geometry(grid: Sizes, block: Sizes, shared_bytes: int, timeout: float, device: Any) -> Launch:
+def _geometry(grid: Sizes, block: Sizes, shared_bytes: int, timeout: float, device: Any) -> Launch:
     try:
         grid, block = (
             [*map(operator.index, x if isinstance(x, Iterable) else [x])] for x in (grid, block)
@@ -56,17 +75,18 @@ def geometry(grid: Sizes, block: Sizes, shared_bytes: int, timeout: float, devic
     return Launch(grid=grid, block=block, shared_bytes=shared_bytes, timeout_seconds=timeout)
 
 
-def pack(
-    launch: Launch,
+def _add_arguments(
+    packed: Launch,
     parameters: Sequence[Parameter],
     arguments: Sequence[Any],
-    tenancy: "Tenancy",
-    upload: Callable[[Any], Array],
-) -> Packed:
-    packed = Packed(launch, [], [])
-    taking = kernel.taking_arguments(parameters, len(arguments), launch.shared_bytes)
+    stream: "Stream[Any]",
+    inputs: list[Array],
+) -> list[Spec]:
+    """Returns the specs of the results."""
+    results = []
+    taking = kernel.taking_arguments(parameters, len(arguments), packed.shared_bytes)
     for position, (parameter, given) in enumerate(zip(taking, arguments, strict=True)):
-        argument = launch.arguments.add()
+        argument = packed.arguments.add()
         if isinstance(given, Out):
             if not isinstance(spec := describe_operand(given.spec), Spec):
                 raise mismatch(position, "is an Out, which takes a Spec or an array")
@@ -77,17 +97,14 @@ def pack(
             continue
         else:
             source = given.array if isinstance(given, InOut) else given
-            packed.arrays.append(array := source if type(source) is Array else upload(source))
-            setattr(
-                argument,
-                "in_out" if isinstance(given, InOut) else "array",
-                array._handle_on(tenancy),
-            )
+            inputs.append(array := source if type(source) is Array else stream.upload(source))
+            field = "in_out" if isinstance(given, InOut) else "array"
+            setattr(argument, field, array._handle_on(stream._tenancy))
             spec = array._spec
         parameter.check_array(position, spec, is_result=isinstance(given, Out | InOut))
         if isinstance(given, Out | InOut):
-            packed.results.append(spec)
-    return packed
+            results.append(spec)
+    return results
 
 
 def _value(position: int, parameter: Parameter, given: Any) -> bytes:

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from deviced.common import limits
 from deviced.common.errors import Cancelled, Error, InvalidArgument
 from deviced.common.graph import Graph
-from deviced.common.kernel import DEFAULT_TIMEOUT_SECONDS, Kernel
+from deviced.common.kernel import DEFAULT_TIMEOUT_SECONDS
 from deviced.common.ops import Op
 from deviced.common.spec import Spec
 from deviced.habits.base import holds_device_arrays
-from deviced.objects import current, launches, runs, uploads
+from deviced.objects import copies, current, launches, runs, uploads
 from deviced.objects.array import Array
 from deviced.objects.credit import Credit
 from deviced.objects.event import Event
@@ -25,7 +25,7 @@ from deviced.objects.records import ComputeCapability
 from deviced.objects.uploads import Progress
 from deviced.session import deadline
 from deviced.v1 import error_pb2, stream_pb2
-from deviced.v1.queue_pb2 import Cancel, Command, Copy, NewStream, Upload
+from deviced.v1.queue_pb2 import Cancel, Command, NewStream, Upload
 
 if TYPE_CHECKING:
     from deviced.objects.executor import Executor
@@ -191,18 +191,7 @@ class Stream(Handle, Scoped[Mode]):
         `grid` counts blocks, and `block` a block's threads. A kernel that outruns its `timeout`,
         in seconds, ends its sandbox. What it prints goes to this process's standard output.
         """
-        if not isinstance(kernel, Primitive) or not isinstance(kernel.descriptor, Kernel):
-            message = "launch takes what a sandbox's get_or_create_primitive(Kernel(...)) returns"
-            raise InvalidArgument(message, "BAD_TYPE")
-        tenancy = self._tenancy
-        stream, held = self._live_handle(), kernel._handle_on(tenancy)
-        launch = launches.geometry(grid, block, shared_bytes, timeout, tenancy.device.description)
-        packed = launches.pack(launch, kernel.parameters, arguments, tenancy, self.upload)
-        results = tuple(Array(tenancy, self._session.new_handle(), x) for x in packed.results)
-        weight = limits.COMMAND_WEIGHT + launch.ByteSize()
-        self._queue.run(stream, held, (), (), [each._handle for each in results], weight, launch)
-        self._credit.spend(weight)
-        return results[0] if len(results) == 1 else results
+        return launches.launch(self, kernel, arguments, grid, block, shared_bytes, timeout)
 
     def upload(self, value: ArrayLike, *, progress: Progress | None = None) -> Array:
         """Queues a copy of `value` to the device. The caller may change its own at once."""
@@ -220,26 +209,7 @@ class Stream(Handle, Scoped[Mode]):
         Within one client it stays on the server. From another, it passes through this process.
         """
         check_type(source, Array, "copy_from")
-        origin, handle, transport = source._tenancy, source._live_handle(), self._session.transport
-        if origin.session.transport.blocks != transport.blocks:
-            raise InvalidArgument(
-                "one of these clients is asyncio's, and one is not", "FOREIGN_HANDLE"
-            )
-        array, command = self._declare(source._spec)
-        command.upload.chunked = True
-        if origin.session is self._session:
-            self._session.outbox.flush(frees=False)  # The source's command must go first.
-            self._queue.copy(
-                command,
-                Copy(array=array._handle, source_executor_id=origin.id, source_array=handle),
-            )
-        else:
-            relayed = uploads.send_chunks(
-                self._tenancy, command, self._queue.send(command), source._chunks()
-            )
-            transport.start(relayed)
-        self._credit.spend(uploads.bulk_weight(array._spec))
-        return array
+        return copies.copy(self, source)
 
     @waits
     async def download(
