@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import termios
 
 import numpy as np
@@ -37,6 +38,11 @@ def test_devices_lookup_and_info(cli, client):
     )
     assert "vector_features" in cli("lookup", "cpu:1")
     assert cli("info", "--json")["limits"]["max_batch_commands"] == 4096
+
+
+def test_a_command_that_needs_no_arrays_loads_no_numpy(address):
+    done = run(sys.executable, "-X", "importtime", BIN / "deviced", "--address", address, "devices")
+    assert (done.returncode, "grpc" in done.stderr, "numpy" in done.stderr) == (0, True, False)
 
 
 def test_executors(cli, client):

@@ -1,23 +1,14 @@
 """What each subcommand does. Each takes the client and its own arguments, and returns a report."""
 
-import contextlib
 import json
-import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-from deviced.cli.output import Report, fields, plain, progress_bar
+from deviced.cli.output import Report, fields, new_file, plain
 from deviced.common.errors import InvalidArgument
-from deviced.common.model import OnnxModel
-from deviced.common.spec import Spec
-from deviced.objects.array import Array
 from deviced.objects.client import Client
-from deviced.objects.container import Storable
-from deviced.objects.executor import Executor
-from deviced.objects.stream import Stream
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
 
 
 def info(client: Client) -> Report:
@@ -88,7 +79,7 @@ def resume(client: Client, device: str) -> Report:
 
 def timeline(client: Client, file: str, seconds: float) -> Report:
     """record the streams' work in a new file, which Perfetto opens"""
-    with _new_file(file) as out:
+    with new_file(file) as out:
         trace = client.timeline(seconds)
         out.write(json.dumps(trace).encode())
     spans = sum(each["ph"] == "X" for each in trace["traceEvents"])
@@ -133,58 +124,6 @@ def containers(client: Client) -> Report:
     )
 
 
-def show_container(client: Client, name: str) -> Report:
-    """list what a container holds, on every device"""
-    found = []
-    own = ("", client.identity().name)
-    for executor in (each for each in client.list_executors() if each.identity in own):
-        for key, held in executor.container(name).describe().items():
-            value = held if isinstance(held, Spec) else held.title
-            found.append({"device": executor.device.name, "name": key, "value": str(value)})
-    return Report(found, ["device", "name", "value"], "the container is empty or absent")
-
-
-def put_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
-    """store a .npy file's array or a .onnx model in a container, in place of any of that name"""
-    executor = client.get_or_create_executor(device)
-    value: Storable
-    if file.lower().endswith(".onnx"):
-        value = executor.get_or_create_primitive(OnnxModel(file))
-    else:
-        values = read_array(file)
-        with progress_bar(name, values.nbytes) as progress:
-            value = executor.create_stream().upload(values, progress=progress)
-    executor.container(container).update({name: value})
-    return show_container(client, container)
-
-
-def get_array(client: Client, container: str, name: str, file: str, device: str) -> Report:
-    """write a container's array to a new .npy file"""
-    executor = client.get_executor(device)
-    if not isinstance(array := executor.container(container).get(name), Array):
-        raise InvalidArgument(f"{name!r} is a primitive, and no array")
-    write_array(executor.create_stream(), array, name, file)
-    return Report({"file": file, "value": str(array._spec)})
-
-
-def read_array(file: str) -> NDArray[Any]:
-    try:
-        values: NDArray[Any] = np.lib.format.open_memmap(file, "r")
-    except ValueError as cause:
-        raise InvalidArgument(f"{file} is not a .npy file of numbers: {cause}") from None
-    if values.dtype.kind == "V":
-        raise InvalidArgument(f"{file} does not name its element type; save bfloat16 as float32")
-    return values
-
-
-def write_array(stream: Stream, array: Array, name: str, file: str) -> None:
-    with _new_file(file) as out:
-        with progress_bar(name, array.nbytes) as progress:
-            values = stream.download(array, progress=progress)
-        # The format has no name for bfloat16, and float32 loses nothing of it.
-        np.save(out, values.astype(np.float32) if array._spec.is_for_storage else values)
-
-
 def share_container(client: Client, name: str, identities: list[str], device: str) -> Report:
     """say which identities may read a container: names, '*' for all, or none"""
     client.get_executor(device).container(name).share(identities)
@@ -211,15 +150,7 @@ def evict_client(client: Client, client_id: int) -> Report:
     return clients(client)
 
 
-@contextlib.contextmanager
-def _new_file(file: str) -> Iterator[BinaryIO]:
-    with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
-        on_failure.callback(os.remove, file)
-        yield out
-        on_failure.pop_all()
-
-
-def _executor_fields(executor: Executor) -> dict[str, object]:
+def _executor_fields(executor: "Executor") -> dict[str, object]:
     identity = {"id": executor.id, "device": executor.device.name, "pid": executor.pid}
     return (
         identity

@@ -23,7 +23,6 @@ _SPEC = re.compile(r"(\w+)[\[(:]((?:\d+[,x]?)*)[\])]?")
 def explain(
     client: Client, graph: str, operands: list[str], device: str, dot: bool, measure: bool
 ) -> Report:
-    """show how a function is fused, with predicted and measured times"""
     if operands and ":" not in graph:
         raise InvalidArgument("a cached graph has its operands already")
     found = _traced(graph, operands) if ":" in graph else _cached(client, graph)

@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
 from deviced.cli import access, commands
-from deviced.cli.explain import explain
 from deviced.cli.output import Report, plain
-from deviced.cli.run import run as run_model
 from deviced.cli.top import top as watch
 from deviced.common.errors import Error, Unavailable
 from deviced.common.quotas import QUOTAS
@@ -90,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     resize.add_argument("entries", nargs="?", type=int)
     resize.add_argument("--bytes", dest="size", type=_size, help="such as 512MiB")
 
-    plan = command(top, "explain", explain)
+    plan = command(top, "explain", _explain)
     plan.add_argument("graph", help="FILE.py:FUNCTION, MODULE:FUNCTION, or a cached graph's digest")
     plan.add_argument(
         "operands", nargs="*", help="such as 'float32[64,128]', or float for a number"
@@ -99,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--dot", action="store_true", help="print for Graphviz")
     plan.add_argument("--no-measure", dest="measure", action="store_false", help="run nothing")
 
-    model = command(top, "run", run_model)
+    model = command(top, "run", _run_model)
     model.add_argument("model", help="a .onnx file")
     files: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME=FILE"}
     model.add_argument("--input", dest="inputs", help="an input, from a .npy file", **files)
@@ -107,8 +106,8 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--device", default="cpu:0", help="default: cpu:0")
 
     actions = command(top, "containers", commands.containers).add_subparsers(metavar="ACTION")
-    command(actions, "show", commands.show_container).add_argument("name", nargs="?", default="")
-    for name, move in (("put", commands.put_array), ("get", commands.get_array)):
+    command(actions, "show", _show_container).add_argument("name", nargs="?", default="")
+    for name, move in (("put", _put_array), ("get", _get_array)):
         transfer = command(actions, name, move)
         transfer.add_argument("container")
         transfer.add_argument("name")
@@ -156,6 +155,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _late(name: str, summary: str) -> Callable[..., Report]:
+    """Stands in for a command that imports NumPy, so that the others start without it."""
+
+    def run(*arguments: Any, **keywords: Any) -> Report:
+        report: Report = pkgutil.resolve_name(f"deviced.cli.{name}")(*arguments, **keywords)
+        return report
+
+    run.__doc__ = summary
+    return run
+
+
 def _explained(parse: Callable[[str], float]) -> Callable[[str], float]:
     def read(text: str) -> float:
         try:
@@ -167,3 +177,13 @@ def _explained(parse: Callable[[str], float]) -> Callable[[str], float]:
 
 
 _size, _seconds = _explained(parse_size), _explained(parse_seconds)
+_explain = _late(
+    "explain:explain", "show how a function is fused, with predicted and measured times"
+)
+_run_model = _late("run:run", "run an ONNX model, which the server loads once")
+_show_container = _late("arrays:show_container", "list what a container holds, on every device")
+_put_array = _late(
+    "arrays:put_array",
+    "store a .npy file's array or a .onnx model in a container, in place of any of that name",
+)
+_get_array = _late("arrays:get_array", "write a container's array to a new .npy file")

@@ -1,13 +1,14 @@
-"""Prints records as tables for people, or as JSON for programs."""
+"""What commands put out: tables for people, JSON for programs, progress bars and files."""
 
 import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from deviced.common.sizes import format_seconds, format_size
 
@@ -56,6 +57,15 @@ def progress_bar(label: str, total_bytes: int) -> Iterator[Callable[[int], objec
         desc=plain(label), total=total_bytes, delay=_PROGRESS_DELAY_SECONDS, **options
     ) as bar:
         yield bar.update
+
+
+@contextlib.contextmanager
+def new_file(file: str) -> Iterator[BinaryIO]:
+    """It is removed again if the block fails."""
+    with open(file, "xb") as out, contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.remove, file)
+        yield out
+        on_failure.pop_all()
 
 
 def plain(text: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deviced.cli.commands import read_array, write_array
+from deviced.cli.arrays import read_array, write_array
 from deviced.cli.output import Report
 from deviced.common.errors import InvalidArgument
 from deviced.common.model import OnnxModel
@@ -15,7 +15,6 @@ _SHOWN = 6
 
 
 def run(client: Client, model: str, inputs: list[str], outputs: list[str], device: str) -> Report:
-    """run an ONNX model, which the server loads once"""
     arrays = {name: read_array(file) for name, file in _files("--input", inputs).items()}
     files = _files("--output", outputs)
     executor = client.get_or_create_executor(device)

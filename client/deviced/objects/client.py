@@ -1,12 +1,11 @@
 """A connection to one server."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deviced.common import limits
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import NotFound
-from deviced.objects.executor import Executor
 from deviced.objects.mode import Blocking, Healing, Mode, Scoped, spread, waits
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import (
@@ -30,6 +29,9 @@ from deviced.session.blocking_transport import BlockingTransport, run_to_end
 from deviced.session.connection import Connection, Options
 from deviced.session.session import Session
 from deviced.v1 import container_pb2, device_pb2, executor_pb2, identity_pb2, lease_pb2, server_pb2
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
 
 DeviceLike = str | DeviceName | Device
 
@@ -153,14 +155,14 @@ class Client(Healing[Mode], Scoped[Mode]):
     @waits
     async def get_or_create_executor(
         self, device: DeviceLike, *, sandbox: bool = False
-    ) -> Executor[Mode]:
+    ) -> "Executor[Mode]":
         """Returns the device's executor, which is opened once however many clients race.
 
         Its sandbox is a second one, for source kernels, whose faults cost the first nothing.
         """
         return await self._get_or_create_executor(device, sandbox)
 
-    async def _get_or_create_executor(self, device: DeviceLike, sandbox: bool) -> Executor[Mode]:
+    async def _get_or_create_executor(self, device: DeviceLike, sandbox: bool) -> "Executor[Mode]":
         request = executor_pb2.GetOrCreateExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
         response = await session.call(self._stubs.executors.GetOrCreateExecutor, request)
@@ -168,7 +170,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         return executor
 
     @waits
-    async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> Executor[Mode]:
+    async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> "Executor[Mode]":
         """Returns the device's executor if it is open, and raises `NotFound` otherwise."""
         request = executor_pb2.GetExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
@@ -176,7 +178,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         return self._executor(session, response.executor)
 
     @waits
-    async def list_executors(self) -> list[Executor[Mode]]:
+    async def list_executors(self) -> "list[Executor[Mode]]":
         """Lists the executors that are open."""
         request = executor_pb2.ListExecutorsRequest()
         session = await self._connection.live()
@@ -198,8 +200,12 @@ class Client(Healing[Mode], Scoped[Mode]):
         request = executor_pb2.ResumeDeviceRequest(device=name_of(device))
         await self._connection.call(self._stubs.executors.ResumeDevice, request)
 
-    def _executor(self, session: Session, info: executor_pb2.Executor) -> Executor[Mode]:
+    def _executor(self, session: Session, info: executor_pb2.Executor) -> "Executor[Mode]":
         """One object for each device and sandbox, even if threads race here."""
+        from deviced.objects.executor import (
+            Executor,
+        )  # Late: the `deviced` command is spared NumPy.
+
         place = info.device.name, info.identity
         executor = self._executors.get(place) or self._executors.setdefault(
             place, Executor(self._connection, session, info)

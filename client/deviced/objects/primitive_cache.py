@@ -1,6 +1,5 @@
 """The server's one cache of built primitives."""
 
-from deviced.common.descriptors import descriptor_from_proto
 from deviced.common.errors import InvalidArgument
 from deviced.objects.mode import Healing, Mode, waits
 from deviced.objects.records import CacheEntry, CacheStats, record
@@ -39,6 +38,8 @@ class PrimitiveCache(Healing[Mode]):
     @waits
     async def entries(self) -> list[CacheEntry]:
         """Lists this identity's cached primitives, in the order in which they were built."""
+        from deviced.common.descriptors import descriptor_from_proto  # Late: it needs NumPy.
+
         pages = await self._connection.pages(
             self._stubs.primitives.ListPrimitives, pb.ListPrimitivesRequest()
         )

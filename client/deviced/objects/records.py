@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
-from deviced.common.descriptors import Descriptor
 from deviced.v1 import device_pb2, identity_pb2
+
+if TYPE_CHECKING:
+    from deviced.common.descriptors import Descriptor
 
 T = TypeVar("T")
 
@@ -123,7 +125,7 @@ class CacheStats:
 @dataclass(frozen=True)
 class CacheEntry:
     executor_id: int
-    descriptor: Descriptor
+    descriptor: "Descriptor"
     digest: str
     size_bytes: int
     hits: int
