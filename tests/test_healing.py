@@ -119,6 +119,23 @@ async def test_asyncio_heals_at_async_with_and_in_the_background(server):
         assert await (stream := executor.create_stream()).download(stream.upload(1)) == 1
 
 
+async def test_healing_that_times_out_is_taken_up_again(own_address):
+    async with deviced.aio.connect(own_address) as client:
+        executor = await client.get_or_create_executor("cpu:0")
+        model = await executor.get_or_create_primitive(MODEL)
+        await executor.close()
+        with deviced.connect(own_address) as other:
+            successor = psutil.Process(other.get_or_create_executor("cpu:0").pid)
+        successor.suspend()
+        try:
+            with pytest.raises(deviced.DeadlineExceeded):
+                await executor.container().keys(timeout=0.5)
+        finally:
+            successor.resume()
+        async with executor.create_stream() as stream:
+            assert_same(await stream.download(stream.run(model, X)["y"]), Y)
+
+
 def test_calls_wait_for_a_server_that_is_on_its_way_back(server):
     def request(_):
         with executor.create_stream() as stream:

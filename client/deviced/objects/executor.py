@@ -1,12 +1,11 @@
 """An opened device."""
 
-import contextlib
 import weakref
 from typing import Any
 
 from deviced.common import limits
 from deviced.common.descriptors import Descriptor
-from deviced.common.errors import DeviceLost, Error, InvalidArgument, NotFound
+from deviced.common.errors import DeadlineExceeded, DeviceLost, Error, InvalidArgument, NotFound
 from deviced.common.graph import Graph
 from deviced.common.kernel import Kernel
 from deviced.common.model import OnnxModel
@@ -198,8 +197,12 @@ class Executor(Healing[Mode]):
         if self._has_lost_primitives and not self._session.transport.blocks:
             tenancy = self._tenancy
             for each in [x for x in self._primitives if x._tenancy is not tenancy]:
-                with contextlib.suppress(Error):
+                try:
                     await each._renew(tenancy)
+                except DeadlineExceeded:  # It is this caller's alone, so the next tries again.
+                    raise
+                except Error:
+                    continue
             self._has_lost_primitives = self._tenancy is not tenancy
 
 

@@ -89,7 +89,7 @@ class Transport(abc.ABC):
     ) -> AbstractContextManager[Responses[T]]:
         """Makes a call that streams its responses, and cancels it when the block ends.
 
-        Each read keeps the deadline of its own moment. None may follow one that has raised.
+        Each read keeps the deadline that is in force then. Once one has raised, read no more.
         """
 
     @abc.abstractmethod
