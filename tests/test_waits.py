@@ -122,16 +122,16 @@ async def methods_that_wait(client):
     return [partial(*each) for each in calls]
 
 
-async def test_the_list_of_methods_is_whole(aio_client):
+async def test_the_list_of_methods_is_whole(either):
     kinds = [deviced.Client, deviced.Executor, deviced.Stream, deviced.Event, deviced.Container]
-    kinds += [deviced.PrimitiveCache, deviced.FusionAnalyses, type(aio_client.tokens)]
+    kinds += [deviced.PrimitiveCache, deviced.FusionAnalyses, type(either.tokens)]
     waiting = {
         method.__qualname__
         for kind in kinds
         for name, method in inspect.getmembers(kind, inspect.isfunction)
         if name[0] != "_" and inspect.iscoroutinefunction(inspect.unwrap(method))
     }
-    listed = {each.func.__qualname__ for each in await methods_that_wait(aio_client)}
+    listed = {each.func.__qualname__ for each in await methods_that_wait(either)}
     listed |= {"Container.view", "Container.views"}
     assert waiting - listed == {"Client.close", "Executor.close", "Stream.drain"}  # See below.
 
