@@ -18,7 +18,7 @@ import pytest
 import deviced
 from support.models import dense
 from support.modes import outcome
-from support.processes import PATIENCE, is_gone, script, server_process, started, wait_until
+from support.processes import PATIENCE, script, server_process, started, wait_until
 from support.proxy import Proxy
 from support.work import Gate
 
@@ -271,8 +271,10 @@ def test_a_timeout_while_a_local_server_starts():
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "gone"])
 def test_waits_yield_to_ctrl_c(short_dir, lane, how):
-    code = """
+    code = f"""
         print("ready"); input()
+        while {how == signal.SIGKILL} and stream.ok():  # A call made sooner would just fail.
+            time.sleep(0.01)
         for wait in (client.list_devices, executor.stats, executor.container().keys):
             try:
                 print("waiting"); wait()
@@ -285,7 +287,6 @@ def test_waits_yield_to_ctrl_c(short_dir, lane, how):
         started(*script(server.address, code)) as process,
     ):
         server.send_signal(how)
-        wait_until(lambda: how == signal.SIGSTOP or is_gone(server.pid))
         print(file=process.stdin, flush=True)
         for _ in range(3):
             assert process.stdout.readline() == "waiting\n"
