@@ -1,14 +1,12 @@
 """A connection to one server."""
 
-import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deviced.common import limits
 from deviced.common.device_name import DeviceName
 from deviced.common.errors import NotFound
-from deviced.objects.executor import Executor
-from deviced.objects.mode import Blocking, Healing, Mode, Scoped, waits
+from deviced.objects.mode import Blocking, Healing, Mode, Scoped, spread, waits
 from deviced.objects.primitive_cache import PrimitiveCache
 from deviced.objects.records import (
     ClientInfo,
@@ -26,24 +24,20 @@ from deviced.objects.records import (
 from deviced.objects.timeline import as_trace
 from deviced.objects.tokens import Tokens
 from deviced.objects.watch import DeviceWatch
+from deviced.session import deadline
 from deviced.session.blocking_transport import BlockingTransport, run_to_end
-from deviced.session.connection import RECONNECT_SECONDS, Connection
+from deviced.session.connection import Connection, Options
 from deviced.session.session import Session
 from deviced.v1 import container_pb2, device_pb2, executor_pb2, identity_pb2, lease_pb2, server_pb2
+
+if TYPE_CHECKING:
+    from deviced.objects.executor import Executor
 
 DeviceLike = str | DeviceName | Device
 
 
-def connect(
-    address: str | None = None,
-    *,
-    token: str | None = None,
-    ca: str | os.PathLike[str] | bytes | None = None,
-    name: str | None = None,
-    wait: float = 0,
-    lease_timeout: float | None = None,
-    reconnect_timeout: float = RECONNECT_SECONDS,
-) -> "Client[Blocking]":
+@spread(Options)
+def connect(options: Options) -> "Client[Blocking]":
     """Connects to a server.
 
     Args:
@@ -57,8 +51,7 @@ def connect(
             connection drops. Default: 60.
         reconnect_timeout: For how many seconds a call waits for a server that has gone.
     """
-    options = address, token, ca, name, wait, lease_timeout, reconnect_timeout
-    return Client(run_to_end(Connection.open(BlockingTransport, *options)))
+    return Client(run_to_end(Connection.open(BlockingTransport, options)))
 
 
 class Client(Healing[Mode], Scoped[Mode]):
@@ -134,12 +127,18 @@ class Client(Healing[Mode], Scoped[Mode]):
         response = await self._connection.call(self._stubs.devices.GetDeviceState, request)
         return state_record(response.state)
 
-    def watch_devices(self, pattern: DeviceLike = "") -> DeviceWatch[Mode]:
-        """Gives each matching device, and again whenever its `fault` or `incarnation` changes."""
+    def watch_devices(
+        self, pattern: DeviceLike = "", *, timeout: float | None = None
+    ) -> DeviceWatch[Mode]:
+        """Gives each matching device, and again whenever its `fault` or `incarnation` changes.
+
+        `timeout` bounds the whole watch.
+        """
         session = self._session
-        if session.transport.blocks:
-            session = session.drive(self._connection.live())
-        return DeviceWatch(session, name_of(pattern))
+        with deadline.timeout(timeout):
+            if session.transport.blocks:
+                session = session.drive(self._connection.live())
+            return DeviceWatch(session, name_of(pattern))
 
     @waits
     async def diagnose(self) -> list[Finding]:
@@ -156,14 +155,14 @@ class Client(Healing[Mode], Scoped[Mode]):
     @waits
     async def get_or_create_executor(
         self, device: DeviceLike, *, sandbox: bool = False
-    ) -> Executor[Mode]:
+    ) -> "Executor[Mode]":
         """Returns the device's executor, which is opened once however many clients race.
 
         Its sandbox is a second one, for source kernels, whose faults cost the first nothing.
         """
         return await self._get_or_create_executor(device, sandbox)
 
-    async def _get_or_create_executor(self, device: DeviceLike, sandbox: bool) -> Executor[Mode]:
+    async def _get_or_create_executor(self, device: DeviceLike, sandbox: bool) -> "Executor[Mode]":
         request = executor_pb2.GetOrCreateExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
         response = await session.call(self._stubs.executors.GetOrCreateExecutor, request)
@@ -171,7 +170,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         return executor
 
     @waits
-    async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> Executor[Mode]:
+    async def get_executor(self, device: DeviceLike, *, sandbox: bool = False) -> "Executor[Mode]":
         """Returns the device's executor if it is open, and raises `NotFound` otherwise."""
         request = executor_pb2.GetExecutorRequest(device=name_of(device), sandbox=sandbox)
         session = await self._connection.live()
@@ -179,7 +178,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         return self._executor(session, response.executor)
 
     @waits
-    async def list_executors(self) -> list[Executor[Mode]]:
+    async def list_executors(self) -> "list[Executor[Mode]]":
         """Lists the executors that are open."""
         request = executor_pb2.ListExecutorsRequest()
         session = await self._connection.live()
@@ -201,8 +200,12 @@ class Client(Healing[Mode], Scoped[Mode]):
         request = executor_pb2.ResumeDeviceRequest(device=name_of(device))
         await self._connection.call(self._stubs.executors.ResumeDevice, request)
 
-    def _executor(self, session: Session, info: executor_pb2.Executor) -> Executor[Mode]:
+    def _executor(self, session: Session, info: executor_pb2.Executor) -> "Executor[Mode]":
         """One object for each device and sandbox, even if threads race here."""
+        from deviced.objects.executor import (
+            Executor,
+        )  # Late: the `deviced` command is spared NumPy.
+
         place = info.device.name, info.identity
         executor = self._executors.get(place) or self._executors.setdefault(
             place, Executor(self._connection, session, info)
@@ -251,7 +254,7 @@ class Client(Healing[Mode], Scoped[Mode]):
         """Records what streams run. Written out as JSON, the result opens in Perfetto."""
         request, responses = server_pb2.RecordTimelineRequest(seconds=seconds), []
         session = await self._connection.live()
-        with session.responses(self._stubs.server.RecordTimeline, request, None) as read:
+        with session.responses(self._stubs.server.RecordTimeline, request) as read:
             while (response := await read()) is not None:
                 responses.append(response)
         return as_trace(responses)
