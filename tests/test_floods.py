@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import deviced
 from deviced.common.address import parse_address
+from support.models import DIVIDING, load
 from support.processes import PATIENCE, server_process, until, wait_until
 from support.raw import Raw, error_info, op, request, upload
 
@@ -171,3 +172,21 @@ async def test_answers_that_are_kept_for_resuming_refuse_nothing(team):
             x = stream.upload(np.ones(MIB, "uint8"))
             copies = await asyncio.gather(*(stream.download(x) for _ in range(6)))
             assert np.sum(copies) == 6 * MIB
+
+
+async def test_an_upload_that_is_turned_away_fails_its_stream_with_the_figures(team):
+    stream = team.executor_of("alice", buffer_bytes=MIB).create_stream()
+    with pytest.raises(deviced.ResourceExhausted, match="buffer_bytes"):
+        stream.upload(np.ones(MIB))
+    with pytest.raises(deviced.Cancelled, match="its upload failed: alice would have"):
+        stream.sync()
+    async with deviced.aio.connect(team.tcp_address, token=team.tokens["alice"]) as client:
+        stream = (await client.get_or_create_executor("cpu:0")).create_stream()
+        with pytest.raises(deviced.Cancelled, match="its quota is 1,048,576"):
+            await stream.download(stream.upload(np.ones(MIB)))
+
+
+def test_a_model_s_small_result_comes_though_the_buffers_are_full(team):
+    divide = load(alice := team.executor_of("alice"), DIVIDING)
+    team.operator.tokens.set_quotas("alice", buffer_bytes=1)
+    assert np.asarray(alice.create_stream().run(divide, a=[9], b=[3])["c"]) == 3

@@ -202,9 +202,8 @@ class Client(Healing[Mode], Scoped[Mode]):
 
     def _executor(self, session: Session, info: executor_pb2.Executor) -> "Executor[Mode]":
         """One object for each device and sandbox, even if threads race here."""
-        from deviced.objects.executor import (
-            Executor,
-        )  # Late: the `deviced` command is spared NumPy.
+        # Late, so that the `deviced` command is spared NumPy.
+        from deviced.objects.executor import Executor
 
         place = info.device.name, info.identity
         executor = self._executors.get(place) or self._executors.setdefault(

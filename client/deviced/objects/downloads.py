@@ -51,8 +51,8 @@ async def if_small(tenancy: "Tenancy", array: int) -> NDArray[Any] | None:
         return None
     try:
         answer = await tenancy.session.answer(tenancy.queue.read(array))
-    except InvalidArgument as error:
-        if error.reason != "OVER_LIMIT":
+    except Error as error:
+        if error.reason != "OVER_LIMIT" and error.metadata.get("quota") != "buffer_bytes":
             raise
         return None
     shape, dtype, _ = Spec.from_proto(answer.spec)

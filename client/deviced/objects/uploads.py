@@ -113,12 +113,18 @@ async def send_chunks(tenancy: "Tenancy", command: Command, after: int, source: 
     try:
         await tenancy.call(session.transport.bulk.upload, session.transport.as_requests(requests()))
     except BaseException as failure:
-        # Unless the server itself refused, it may not have heard of the call, and the stream
-        # would wait for ever.
-        was_refused = isinstance(failure, Error) and failure.reason != failure.code.name
-        if not was_refused and tenancy.queue.failure is None:
-            tenancy.queue.add(Command(stream=command.stream, cancel=Cancel()))
-        if not (was_refused and complaints):
+        # Otherwise the stream would wait for the bytes for ever.
+        if not (is_known := _has_failed_the_array(failure)) and tenancy.queue.failure is None:
+            cause = f"its upload failed: {str(failure) or type(failure).__name__}"
+            tenancy.queue.add(Command(stream=command.stream, cancel=Cancel(cause=cause)))
+        if not (is_known and complaints):
             raise
     if complaints:
         raise complaints[0]
+
+
+def _has_failed_the_array(failure: BaseException) -> bool:
+    """Not so if the server never heard of the call, or turned it away before reading it."""
+    if not isinstance(failure, Error) or failure.reason == failure.code.name:
+        return False
+    return failure.metadata.get("quota") not in ("buffer_bytes", "calls")

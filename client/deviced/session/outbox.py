@@ -12,6 +12,7 @@ from typing import Protocol
 
 from deviced.common import limits
 from deviced.common.errors import Error
+from deviced.common.recent import RecentEndings
 from deviced.session.draft import FREE_WEIGHT, Draft
 from deviced.session.promise import Promise
 from deviced.session.queue import Queue
@@ -55,7 +56,7 @@ class Outbox:
         # Where a dropped call can be made again: how often it was, and the last response.
         self.attempt = self.received = 0
         self.sent: deque[tuple[int, Draft]] | None = None  # With each one's last batch.
-        self._losses: dict[int, error_pb2.Error] = {}
+        self._losses = RecentEndings[int](_LOSSES_REMEMBERED)
         self._queues: dict[int, Queue] = {}
         self._is_sending = False  # From one `take` that gives a request to the next.
         self._sequence = 0
@@ -203,9 +204,7 @@ class Outbox:
 
     def lose_executor(self, executor_id: int, loss: error_pb2.Error) -> None:
         with self.lock:
-            self._losses[executor_id] = loss
-            if len(self._losses) > _LOSSES_REMEMBERED:
-                del self._losses[next(iter(self._losses))]
+            self._losses.add(executor_id, loss)
             if queue := self._queues.pop(executor_id, None):
                 queue.failure = loss
 

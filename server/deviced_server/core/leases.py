@@ -11,7 +11,8 @@ from deviced.common.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from deviced.v1 import error_pb2, lease_pb2
+from deviced.common.recent import RecentEndings
+from deviced.v1 import lease_pb2
 from deviced_server import logs
 from deviced_server.core.identity import Identity, caller
 from deviced_server.core.lease import Lease
@@ -24,7 +25,7 @@ class Leases:
         self.is_draining = False
         self.by_client_id: dict[int, Lease] = {}
         self._by_id: dict[str, Lease] = {}
-        self._ended_for_good: dict[str, error_pb2.Error] = {}
+        self._ended_for_good = RecentEndings[str](limits.MAX_LEASES)
         self._client_ids = itertools.count(1)
 
     def __iter__(self) -> Iterator[Lease]:
@@ -73,6 +74,4 @@ class Leases:
         del self._by_id[lease.id], self.by_client_id[lease.client.id]
         lease.identity.leases -= 1
         if lease.ending is not None and "final" in lease.ending.metadata:
-            self._ended_for_good[lease.id] = lease.ending
-            if len(self._ended_for_good) > limits.MAX_LEASES:
-                del self._ended_for_good[next(iter(self._ended_for_good))]
+            self._ended_for_good.add(lease.id, lease.ending)

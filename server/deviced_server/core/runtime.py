@@ -18,6 +18,7 @@ from deviced.common.errors import (
     PermissionDenied,
     Unauthenticated,
 )
+from deviced.common.recent import RecentEndings
 from deviced.v1 import device_pb2, error_pb2, lease_pb2, queue_pb2
 from deviced_server import logs
 from deviced_server.backend_list import BACKENDS
@@ -72,7 +73,7 @@ class Runtime:
         self._preloads = [(devices.lookup(each.device), each) for each in settings.preloads]
         self._probes: SingleFlight[str, bytes] = SingleFlight()
         self._by_id: dict[int, Executor] = {}
-        self._losses: dict[int, error_pb2.Error] = {}
+        self._losses = RecentEndings[int](_LOSSES_REMEMBERED)
         # A random start, so that an id kept from an earlier server names nothing here.
         first_id = 1 + secrets.randbelow(10**9)
         self._ids_given = range(first_id, first_id)
@@ -225,9 +226,7 @@ class Runtime:
         report("executor ended", executor=executor.id, cause=loss.message)
         self.executors_lost[device.name] += not was_closed
         del self._by_id[executor.id]
-        self._losses[executor.id] = loss
-        if len(self._losses) > _LOSSES_REMEMBERED:
-            del self._losses[next(iter(self._losses))]
+        self._losses.add(executor.id, loss)
         self.executors.forget(executor.key)
         if not executor.info.sandbox:
             fault = draining.FAULT if device in self.drains else "" if was_closed else loss.message

@@ -6,6 +6,7 @@ import itertools
 from deviced.common import limits
 from deviced.v1 import container_pb2 as pb
 from deviced.v1.identity_pb2 import ROLE_ADMIN
+from deviced_server.core.compartment import Compartment
 from deviced_server.core.containers import PinnedArray, Resource
 from deviced_server.core.identity import caller
 from deviced_server.core.runtime import Runtime
@@ -60,10 +61,7 @@ class ContainerService:
         executor = self._runtime.executor(request.executor_id)
         containers, container = executor.readable(caller.get(), request.container)
         held = containers.resources(container)
-        names, token = page(
-            {x: x for x in held}, request, lambda x: _describe(x, held[x]).ByteSize()
-        )
-        resources = [_describe(name, held[name]) for name in names]
+        resources, token = page(held, request, lambda name: _describe(name, held[name]))
         return pb.ListResourcesResponse(resources=resources, next_page_token=token)
 
     async def ListContainers(self, request: pb.ListContainersRequest) -> pb.ListContainersResponse:
@@ -75,19 +73,8 @@ class ContainerService:
             for name in place.containers.by_name
             if owner is reader or reader.is_admin or place.containers.is_shared(name, reader.name)
         }
-        listed, token = page(everywhere, request)
-        response = pb.ListContainersResponse(next_page_token=token)
-        for place, name in listed:
-            resources = place.containers.by_name[name]
-            response.containers.add(
-                device=place.executor.device.name,
-                name=name,
-                resources=len(resources),
-                size_bytes=sum(each.size_bytes for each in resources.values()),
-                owner=place.identity.name,
-                shared_with=place.containers.shared_with.get(name),
-            )
-        return response
+        listed, token = page(everywhere, request, lambda key: _summary(*everywhere[key]))
+        return pb.ListContainersResponse(containers=listed, next_page_token=token)
 
     async def ClearContainers(
         self, request: pb.ClearContainersRequest
@@ -116,3 +103,15 @@ def _describe(name: str, resource: Resource) -> pb.Resource:
     if isinstance(resource, PinnedArray):
         return pb.Resource(name=name, array=resource.spec)
     return pb.Resource(name=name, primitive=resource.describe())
+
+
+def _summary(place: Compartment, name: str) -> pb.ContainerInfo:
+    resources = place.containers.by_name[name]
+    return pb.ContainerInfo(
+        device=place.executor.device.name,
+        name=name,
+        resources=len(resources),
+        size_bytes=sum(each.size_bytes for each in resources.values()),
+        owner=place.identity.name,
+        shared_with=place.containers.shared_with.get(name),
+    )

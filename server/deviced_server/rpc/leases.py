@@ -37,8 +37,8 @@ class LeaseService:
 
     async def ListClients(self, request: pb.ListClientsRequest) -> pb.ListClientsResponse:
         stats = list((await self._runtime.executor_stats(by_client=True)).values())
-        leases, token = page({numeric_key(each.client.id): each for each in self._leases}, request)
-        clients = [_describe(lease, stats) for lease in leases]
+        leases = {numeric_key(each.client.id): each for each in self._leases}
+        clients, token = page(leases, request, lambda key: _describe(leases[key], stats))
         return pb.ListClientsResponse(clients=clients, next_page_token=token)
 
     async def EvictClient(self, request: pb.EvictClientRequest) -> pb.EvictClientResponse:

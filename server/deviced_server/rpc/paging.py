@@ -1,13 +1,13 @@
 """Pages of a list that may change between calls."""
 
-import heapq
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar
+
+from google.protobuf.message import Message
 
 from deviced.common.limits import MAX_PAGE_SIZE
 
-T = TypeVar("T")
+M = TypeVar("M", bound=Message)
 
 _PAGE_BYTES = 3 << 20  # gRPC clients take 4 MiB by default.
 
@@ -18,15 +18,17 @@ class PageRequest(Protocol):
 
 
 def page(
-    items: Mapping[str, T], request: PageRequest, bytes_of: Callable[[T], int] = lambda _: 0
-) -> tuple[list[T], str]:
+    keys: Collection[str], request: PageRequest, describe: Callable[[str], M]
+) -> tuple[list[M], str]:
     """Returns items in key order, and the next page's token: the last key given."""
-    size = min(request.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
-    token = request.page_token
-    keys = heapq.nsmallest(size + 1, (key for key in items if key > token))
-    totals = itertools.accumulate(bytes_of(items[key]) for key in keys[:size])
-    size = max(sum(total <= _PAGE_BYTES for total in totals), 1)
-    return [items[key] for key in keys[:size]], keys[size - 1] if len(keys) > size else ""
+    rest = sorted(filter(request.page_token.__lt__, keys))
+    items: list[M] = []
+    total = 0
+    for item in map(describe, rest[: min(request.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)]):
+        if (total := total + item.ByteSize()) > _PAGE_BYTES and items:
+            break
+        items.append(item)
+    return items, rest[len(items) - 1] if len(rest) > len(items) else ""
 
 
 def numeric_key(number: int) -> str:

@@ -49,14 +49,8 @@ class PrimitiveService:
         return pb.HasPrimitiveResponse(cached=self._cache.has(place, request.primitive_descriptor))
 
     async def ListPrimitives(self, request: pb.ListPrimitivesRequest) -> pb.ListPrimitivesResponse:
-        infos, token = page(
-            {
-                numeric_key(each.serial): each.describe()
-                for each in self._cache.of_identity(caller.get().key)
-            },
-            request,
-            pb.Primitive.ByteSize,
-        )
+        own = {numeric_key(x.serial): x for x in self._cache.of_identity(caller.get().key)}
+        infos, token = page(own, request, lambda key: own[key].describe())
         return pb.ListPrimitivesResponse(primitives=infos, next_page_token=token)
 
     async def GetPrimitiveCacheStats(
