@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deviced.common.allocator import return_freed_memory
+from deviced.common.allocator import keep_message_buffers, return_freed_memory
 from deviced.common.errors import InvalidArgument
 from deviced.common.onnx_files import external_files
 from deviced.common.shared_memory import bytes_of
@@ -102,6 +102,7 @@ def _end_on_a_fault(fault: threading.ExceptHookArgs) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    keep_message_buffers()
     threading.excepthook = _end_on_a_fault
     # A client can crash it at will, and must not fill the disk so, or have others killed for it.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
