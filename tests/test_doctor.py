@@ -29,7 +29,9 @@ from support.processes import BIN, run, server_process
 def test_a_broken_driver_costs_only_its_devices(short_dir, module, told):
     (short_dir / "pyopencl.py").write_text(module)
     flags = "--listen", f"unix:{short_dir}/s", "--accelerators", "opencl"
-    with server_process(*flags, env={"PYTHONPATH": str(short_dir)}) as server:
+    with server_process(
+        *flags, env={"PYTHONPATH": str(short_dir), "PYTHONUNBUFFERED": ""}
+    ) as server:
         report = run(BIN / "deviced", "--address", server.address, "doctor").stdout
     assert "host: 1 found\n  CPU:0" in report
     assert "cuda: none found\n  --accelerators leaves it out" in report

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import deviced
-from deviced_server.backend_list import ACCELERATORS
+from deviced_server.backend_list import ACCELERATORS, BACKENDS
 from deviced_server.discovery import discover
 
 EVERY_ACCELERATOR = ",".join(ACCELERATORS)
@@ -24,7 +24,8 @@ def open_executor(config, client, device, **options):
     try:
         return client.get_or_create_executor(device, **options)
     except deviced.NotFound:
-        problems = "; ".join(each for finding in client.diagnose() for each in finding.problems)
+        backend = BACKENDS[device.partition(":")[0].upper()]
+        problems = "; ".join(next(x.problems for x in client.diagnose() if x.backend == backend))
         give_up = pytest.fail if device in expected(config) else pytest.skip
         give_up(f"needs {device}: {problems}")
 

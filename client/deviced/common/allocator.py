@@ -18,7 +18,7 @@ def keep_message_buffers() -> None:
 
 
 def use_one_arena() -> None:
-    """For the server, before it has threads. `malloc_trim` cannot shorten their own arenas."""
+    """Call it before there are threads. `malloc_trim` cannot shorten their own arenas."""
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 

@@ -13,7 +13,7 @@ from deviced.v1.device_pb2 import Device
 if __name__ == "__main__":
     question, backend, *arguments = sys.argv[1:]
     with open(os.dup(1), "wb") as output:
-        os.dup2(2, 1)  # Drivers print.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Drivers print.
         discovery = importlib.import_module(f"deviced_server.backends.{backend}.discovery")
         if question == "discover":
             answer = discovery.discover(*map(int, arguments))

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import NoReturn
 
-from deviced.common.allocator import keep_message_buffers
+from deviced.common.allocator import keep_message_buffers, use_one_arena
 from deviced_server import logs
 from deviced_server.backends import open_device
 from deviced_server.executor import link_pb2
@@ -51,6 +51,7 @@ def _give_up(port: Port, cause: str) -> NoReturn:
 
 if __name__ == "__main__":
     die_with_parent()
+    use_one_arena()
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Port(*map(int, sys.argv[1:])))
     os._exit(0)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
+from deviced.common.allocator import return_freed_memory
 from deviced.common.errors import ResourceExhausted
 from deviced_server.backends.driver import Driver
 from deviced_server.executor.account import Account
@@ -225,7 +226,10 @@ class Scheduler:
                 idle = self._pool.trim(time.monotonic() - _POOL_IDLE_SECONDS)
                 self._planned_period = self._chore_period()
                 self._retry_starved()
+                is_at_rest = bool(idle) and not (self._pool.pooled or self.busy)
             del idle  # Without the lock, because a card frees memory only between kernels.
+            if is_at_rest:
+                return_freed_memory()
 
     def _work(self) -> None:
         stream: Stream | None = None
