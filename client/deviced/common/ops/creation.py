@@ -79,9 +79,8 @@ def _eye(*, n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = Non
 
     def compute() -> NDArray[Any]:
         # `np.eye` would touch each fresh page while no other thread can run.
-        np.fill_diagonal(
-            (made := np.full(result.shape, 0, result.dtype))[max(-k, 0) :, max(k, 0) :], 1
-        )
+        made = np.full(result.shape, 0, result.dtype)
+        np.fill_diagonal(made[max(-k, 0) :, max(k, 0) :], 1)
         return made
 
     return Plan((result,), compute, Placement.FRESH, attributes)
