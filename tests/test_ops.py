@@ -1,6 +1,7 @@
 """Every op through a real server, with NumPy in this process as the oracle."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -355,3 +356,14 @@ def test_an_accelerator_names_an_op_that_only_the_host_has(monkeypatch):
 def test_an_empty_result_takes_no_time_however_long_its_other_axes(stream):
     empty = stream.run("zeros", shape=(2**40, 0, 0))
     assert stream.download(stream.run("matmul", empty, empty)).shape == (2**40, 0, 0)
+
+
+def test_any_kinds_of_operands_give_an_op_or_a_clear_error():
+    kinds = [type(None), bool, int, complex, deviced.Spec(2, "float32"), deviced.Spec((), "bool")]
+    refusals = set()
+    for name, operands in itertools.product(OPS, itertools.product(kinds, repeat=2)):
+        try:
+            deviced.Op(name, *operands)
+        except deviced.InvalidArgument as error:
+            refusals.add(str(error))
+    assert any(x.startswith("hypot") and "None is no number" in x for x in refusals)

@@ -25,8 +25,11 @@ _MAX_DECIMALS = 400
 
 def _broadcast(function: Callable[..., Any], *operands: Operand, **attributes: Any) -> Plan:
     shape = np.broadcast_shapes(*(each.shape for each in operands if isinstance(each, Spec)))
-    with np.errstate(all="ignore"):
-        dtype = np.asarray(function(*map(sample, operands))).dtype
+    try:
+        with np.errstate(all="ignore"):
+            dtype = np.asarray(function(*map(sample, operands))).dtype
+    except AttributeError:  # For None, NumPy looks for a method of the function's name.
+        raise TypeError("None is no number") from None
     placement = Placement.OUT if isinstance(function, np.ufunc) else Placement.FRESH
     return Plan((Spec(shape, dtype),), function, placement, attributes)
 
