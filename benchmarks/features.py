@@ -31,16 +31,14 @@ from deviced.v1 import (
     queue_pb2,
     stream_pb2,
 )
+from functions import softmax as softmax_in
 from timing import Workload, done, print_table, seconds_each
 
 INTERFACES = ["blocking", "asyncio", "stubs", "CLI"]
 OUTPUT = "last_hidden_state"
 Row = tuple[str, dict[str, Callable[[], Any]]]  # A title, and the work for each interface.
 
-
-def softmax(x):
-    weights = np.exp(x - x.max(axis=1, keepdims=True))
-    return weights / weights.sum(axis=1, keepdims=True)
+softmax = partial(softmax_in, np)
 
 
 def layers(x, count):

@@ -90,12 +90,8 @@ class Builds:
             self._scheduler.when_done(outcome, conclude)
             return None
 
-        self._start(
-            caller,
-            is_large(graph),
-            lambda: self._kinds.builder.explain(graph, is_large(graph)),
-            finish,
-        )
+        in_child = is_large(graph)
+        self._start(caller, in_child, lambda: self._kinds.builder.explain(graph, in_child), finish)
 
     def new_analyses(self, caller: Caller, tenant: Tenant, wanted: pb.NewAnalyses) -> None:
         descriptor = GraphDescriptor.FromString(wanted.graph)

@@ -38,9 +38,8 @@ class SourceKernel(Primitive):
         device: DeviceDescription,
         sandbox: Sandbox,
     ) -> None:
-        super().__init__(
-            name, (), Routine((), lambda: None, Placement.OUT)
-        )  # A launch has its own.
+        # Each launch has a routine of its own.
+        super().__init__(name, (), Routine((), lambda: None, Placement.OUT))
         self.parameters = compiled.parameters
         self.size_bytes += len(compiled.binary)
         (self._function,) = platform.load(compiled.binary, [compiled.symbol])

@@ -163,9 +163,8 @@ class Tenant:
                 limits.check_name("a stream's name", command.set_name)
                 stream.name = command.set_name
             case "cancel":
-                message = ": ".join(
-                    filter(None, ("the stream was cancelled", command.cancel.cause))
-                )
+                cause = command.cancel.cause
+                message = "the stream was cancelled" + (f": {cause}" if cause else "")
                 self._scheduler.fail(stream, Cancelled(message).to_proto())
             case "return_sub_stream":
                 loan = command.return_sub_stream
