@@ -104,7 +104,7 @@ def parked_request(raw):
 
 def parked_upload(raw):
     first = request("Upload", scope=raw.scope | {"after": 99}, array=5)
-    return raw.start("Upload", iter([first, *[request("Upload", data=bytes(MIB))] * 20]))
+    return raw.send_all("Upload", first, *[request("Upload", data=bytes(MIB))] * 20)
 
 
 def unread_download(raw):

@@ -14,7 +14,7 @@ import deviced
 from deviced import OnnxModel
 from support.models import dense, in_process, parsed, saved
 from support.oracle import assert_same, downloaded
-from support.raw import error_info, multicallable, request
+from support.raw import error_info, request
 
 X = np.random.default_rng(1).standard_normal((5, 4), "float32")
 
@@ -98,9 +98,7 @@ async def upload(raw, content, *chunks, **others):
     }
     rest = [request("UploadModel", data=each) for each in chunks or (content, *others.values())]
     with pytest.raises(grpc.RpcError) as raised:
-        await multicallable(raw.channel, "UploadModel")(
-            iter([request("UploadModel", request=first), *rest])
-        )
+        await raw.send_all("UploadModel", request("UploadModel", request=first), *rest)
     return error_info(raised.value).reason, raised.value.details()
 
 

@@ -1,5 +1,6 @@
 """Speaks the protocol through the generated stubs, with none of the client's checks."""
 
+import asyncio
 import contextlib
 
 import grpc
@@ -9,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 
 import deviced.session.endpoint  # noqa: F401  Loads every service.
+from deviced.session.asyncio_transport import with_servers_status
 from deviced.v1 import array_pb2
 
 _NOUNS = """
@@ -106,7 +108,10 @@ class Raw:
     def send_chunks(self, handle, *chunks):
         first = request("Upload", scope=self.scope, array=handle)
         rest = [request("Upload", data=each) for each in chunks]
-        return self.start("Upload", iter([first, *rest]))
+        return self.send_all("Upload", first, *rest)
+
+    def send_all(self, method, *requests):
+        return asyncio.create_task(with_servers_status(self.start(method, iter(requests))))
 
     async def attach(self):
         call = self.start("Attach")

@@ -13,6 +13,7 @@ import grpc
 from deviced.common.errors import Cancelled, Error
 from deviced.common.lane import frame
 from deviced.session import deadline
+from deviced.session.blocking_transport import run_to_end
 from deviced.session.endpoint import Channel
 from deviced.session.lane import deliver
 from deviced.session.outbox import FREE_DELAY_SECONDS, Outbox
@@ -65,7 +66,9 @@ class AsyncioTransport(Transport):
         self._on_loop(lambda: self._spawn(quietly()))
 
     async def call(self, method: Callable[..., Any], request: Any) -> Any:
-        return await self._in_time(method(request, metadata=self.metadata))
+        call = method(request, metadata=self.metadata)
+        is_upload = isinstance(call, grpc.aio.StreamUnaryCall)
+        return await self._in_time(with_servers_status(call) if is_upload else call)
 
     @contextlib.contextmanager
     def responses(self, method: Any, request: Any) -> Iterator[Responses[Any]]:
@@ -211,6 +214,22 @@ class AsyncioTransport(Transport):
     def _soon(self, action: Callable[[], object]) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(action)
+
+
+async def with_servers_status(call: Any) -> Any:
+    """When the server refuses an upload, a write that fails just after makes gRPC say INTERNAL."""
+    refusals = []
+
+    async def note_status() -> None:
+        if (code := await call.code()) not in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL):
+            trailers, details = await call.trailing_metadata(), await call.details()
+            refusals.append(grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details))
+
+    call.add_done_callback(lambda _: run_to_end(note_status()))  # A task would come too late.
+    try:
+        return await call
+    except grpc.RpcError as failure:
+        raise (*refusals, failure)[0] from None
 
 
 class _LaneProtocol(asyncio.BufferedProtocol):
